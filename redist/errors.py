@@ -1,0 +1,79 @@
+"""The two errors that redist raises, and helpers that word them."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+
+class RedistError(ValueError):
+    """The input is invalid, or no plan meets the request."""
+
+
+class WrongPlanError(RedistError):
+    """A plan does not turn its source into its target.
+
+    `step` counts from 1. `step` and `rank` are None where the fault has no single place.
+    """
+
+    def __init__(self, message: str, *, step: int | None = None, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.step = step
+        self.rank = rank
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put a file, line or field in front of any error raised inside."""
+    try:
+        yield
+    except RedistError as error:
+        error.args = (f"{place}: {error}",)
+        raise
+
+
+def shown(value: object) -> str:
+    """A user's value, short enough for a one-line message."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def unknown(what: str, name: object, choices: Collection[str]) -> RedistError:
+    close = difflib.get_close_matches(str(name), choices, 1)
+    guess = f" (did you mean {close[0]!r}?)" if close else ""
+    return RedistError(f"unknown {what} {shown(name)}{guess}; choose from: {', '.join(choices) or 'none'}")
+
+
+def one_of(what: str, name: Any, choices: Collection[str]) -> str:
+    if not isinstance(name, str) or name not in choices:
+        raise unknown(what, name, choices)
+    return name
+
+
+def whole_number(what: str, value: Any, least: int = 0) -> int:
+    if type(value) is int and value >= least:
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
+        raise RedistError(f"{what} must be a whole number of at least {least}, not {shown(value)}")
+    return operator.index(value)
+
+
+def listed(what: str, value: Any) -> tuple[Any, ...]:
+    if type(value) in (tuple, list):
+        return tuple(value)
+    if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
+        raise RedistError(f"{what} must be a list, not {shown(value)}")
+    return tuple(value)
+
+
+def check_keys(record: Any, required: Collection[str], optional: Collection[str] = ()) -> None:
+    if not isinstance(record, Mapping):
+        raise RedistError(f"expected an object with the keys {', '.join(required)}, not {shown(record)}")
+    for key in record:
+        one_of("key", key, [*required, *optional])
+    for key in required:
+        if key not in record:
+            raise RedistError(f"the key {key!r} is missing; add it")

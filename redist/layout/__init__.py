@@ -1,0 +1,6 @@
+"""Who holds what: meshes, layouts, and the tables of tiles that they lower to."""
+
+from redist.layout.layout import Layout
+from redist.layout.mesh import Mesh
+
+__all__ = ["Layout", "Mesh"]

@@ -1,0 +1,160 @@
+"""What the tiles of two layouts have in common, worked out one dimension at a time."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from redist.layout.blocks import Blocks
+from redist.layout.layout import Layout
+from redist.layout.tiles import Tiles, matching_dimensions
+
+
+def expand(first: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """All of `range(first[i], first[i] + count[i])` end to end, and the `i` of each."""
+    row = np.repeat(np.arange(len(count)), count)
+    return np.arange(len(row)) + (first - count.cumsum() + count)[row], row
+
+
+class Links:
+    """Which old blocks supply which new blocks of one dimension. Each new index has one supplier.
+
+    A link is a pair of blocks with `count` indices in common; links are sorted by new block, then old.
+    A span is one interval of a link.
+    """
+
+    def __init__(self, old: Blocks, new: Blocks) -> None:
+        self.old_count = old.count
+        held = np.flatnonzero(old.stop > old.start)
+        held = held[np.argsort(old.start.ravel()[held], kind="stable")]
+        starts, first_copy, interval = np.unique(
+            old.start.ravel()[held], return_index=True, return_inverse=True
+        )
+        stops = old.stop.ravel()[held[first_copy]]
+
+        wanted = np.flatnonzero(new.stop > new.start)
+        low, high = new.start.ravel()[wanted], new.stop.ravel()[wanted]
+        first = np.searchsorted(stops, low, side="right")
+        met, row = expand(first, np.searchsorted(starts, high) - first)
+        new_block = wanted[row] // new.start.shape[1]
+
+        # Of the blocks that hold one head, take the one at the same relative place: often the rank's own.
+        copies = interval * old.count + held // old.start.shape[1]
+        nearest = np.searchsorted(copies, met * old.count + new_block * old.count // new.count)
+        supplier = held[np.minimum(nearest, np.append(first_copy[1:], len(held))[met] - 1)]
+
+        key = new_block * old.count + supplier // old.start.shape[1]
+        order = np.argsort(key, kind="stable")
+        self.span_start = np.maximum(starts[met], low[row])[order]
+        self.span_stop = np.minimum(stops[met], high[row])[order]
+        self.span_in_old = self.span_start + (old.offset - old.start).ravel()[supplier[order]]
+        self.span_in_new = self.span_start + (new.offset - new.start).ravel()[wanted[row][order]]
+
+        self.key, first_span = np.unique(key[order], return_index=True)
+        self.first_span = np.append(first_span, len(key))
+        self.new, self.old = np.divmod(self.key, old.count)
+        self.count = np.diff(np.append(0, (self.span_stop - self.span_start).cumsum())[self.first_span])
+        self.fan = np.bincount(self.new, minlength=new.count)
+        self.first = self.fan.cumsum() - self.fan
+
+    def find(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """The link between each pair of blocks, or -1."""
+        key = new * self.old_count + old
+        if not len(self.key):
+            return np.full_like(key, -1)
+        link = np.searchsorted(self.key, key) % len(self.key)
+        return np.where(self.key[link] == key, link, -1)
+
+    def shared(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        return np.append(self.count, 0)[self.find(old, new)]
+
+
+links_between = lru_cache(maxsize=256)(Links)
+
+
+class Overlap:
+    """Two layouts of one tensor, under a view that both shapes flatten to."""
+
+    def __init__(self, before: Layout, after: Layout) -> None:
+        runs = matching_dimensions(before.shape, after.shape)
+        self.old = Tiles(before, [run for run, _ in runs])
+        self.new = Tiles(after, [run for _, run in runs])
+        self.links = [links_between(old, new) for old, new in zip(self.old.blocks, self.new.blocks)]
+
+    @cached_property
+    def own(self) -> np.ndarray:
+        """For each new position, the same rank's old position, or -1."""
+        return self.old.positions(self.new.ranks)
+
+    def shared(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """The elements that old positions can supply to new positions; -1 supplies none."""
+        elements = ((old >= 0) & (new >= 0)).astype(np.int64)
+        for links, old_block, new_block in zip(self.links, self.old.block, self.new.block):
+            elements *= links.shared(old_block[old], new_block[new])
+        return elements
+
+    @cached_property
+    def kept(self) -> np.ndarray:
+        """For each new position, the elements of its tile that the rank held before."""
+        return self.shared(self.own, np.arange(len(self.own)))
+
+    @cached_property
+    def fan(self) -> np.ndarray:
+        """For each new position, how many old tiles it draws on."""
+        fans = (links.fan[block] for links, block in zip(self.links, self.new.block))
+        return math.prod(fans, start=np.ones_like(self.new.ranks))
+
+    def needs(self, new: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each (new position, old tile, elements) that the given positions draw on."""
+        tile, elements = np.zeros_like(new), np.ones_like(new)
+        for links, block in zip(self.links, self.new.block):
+            link, row = expand(links.first[block[new]], links.fan[block[new]])
+            new, elements = new[row], elements[row] * links.count[link]
+            tile = tile[row] * links.old_count + links.old[link]
+        return new, tile, elements
+
+    def boxes(self, old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The boxes that pairs of overlapping positions share: each one's pair, start and shape."""
+        pair = np.arange(len(new))
+        start = stop = np.zeros((len(new), 0), np.int64)
+        for links, old_block, new_block in zip(self.links, self.old.block, self.new.block):
+            link = links.find(old_block[old[pair]], new_block[new[pair]])
+            span, row = expand(links.first_span[link], np.diff(links.first_span)[link])
+            pair = pair[row]
+            start = np.column_stack([start[row], links.span_start[span]])
+            stop = np.column_stack([stop[row], links.span_stop[span]])
+        return pair, start, stop - start
+
+    def demand(self, label: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Each (label, old tile, elements, receivers), summed over the new positions with that label.
+
+        Sums are taken after each dimension, so no table ever lists every pair of ranks.
+        """
+        sizes = [int(label.max()) + 1, *(blocks.count for blocks in self.new.blocks)]
+        key = label * self.new.count + self.new.tile
+        elements, receivers = np.ones(len(key)), np.ones(len(key))
+        growth = [old.count / new.count for old, new in zip(self.old.blocks, self.new.blocks)]
+        for dim in sorted(range(len(self.links)), key=growth.__getitem__):
+            links, stride = self.links[dim], math.prod(sizes[dim + 2 :])
+            major, block, minor = (
+                key // stride // sizes[dim + 1],
+                key // stride % sizes[dim + 1],
+                key % stride,
+            )
+            link, row = expand(links.first[block], links.fan[block])
+            sizes[dim + 1] = links.old_count
+            key = (major[row] * links.old_count + links.old[link]) * stride + minor[row]
+            key, summed = np.unique(key, return_inverse=True)
+            elements = np.bincount(summed, elements[row] * links.count[link], len(key))
+            receivers = np.bincount(summed, receivers[row], len(key))
+        return *np.divmod(key, self.old.count), elements, receivers
+
+    def same_tiles(self) -> np.ndarray:
+        """For each new position, whether its buffer is the rank's old one, element for element."""
+        before = np.where(self.own >= 0, self.old.elements[self.own], 0)
+        return (self.kept == self.new.elements) & (self.kept == before)
+
+
+overlap_between = lru_cache(maxsize=32)(Overlap)

@@ -1,0 +1,20 @@
+"""A base for immutable values that are built, hashed and compared on hot paths."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+
+class Value:
+    """Equal when `_key` is. Subclasses fill `__dict__` once; a frozen dataclass is three times slower."""
+
+    _key: tuple[Any, ...]
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (type(other) is type(self) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"a {type(self).__name__} cannot be changed; make a new one")
