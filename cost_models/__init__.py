@@ -1,0 +1,1 @@
+"""Cluster profiles, installed as `redist.cost_models`."""

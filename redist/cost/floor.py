@@ -1,0 +1,83 @@
+"""A time that no plan beats, from what must arrive where."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from redist.cost.cluster import Cluster, Limits
+from redist.cost.traffic import level_between
+from redist.layout import Layout
+from redist.layout.overlap import Overlap, expand, overlap_between
+from redist.layout.tiles import Tiles
+
+_MAX_PAIRS = 2**22
+
+
+def start_up_seconds(limits: Limits, level: int, sources: float, steps: int = 1) -> float:
+    """The least start-up of at least `steps` steps that cross `level` and bring `sources` ranks' data to one.
+
+    A step with p peers multiplies the ranks that one has heard from by at most p + 1.
+    """
+    first, later = min(limits.latencies[level:]), min(limits.latencies)
+    return min(
+        first + (count - 1) * later + limits.per_peer * max(count * (sources ** (1 / count) - 1), count)
+        for count in range(steps, steps + max(1, math.ceil(math.log2(sources))))
+    )
+
+
+def floor_seconds(source: Layout, target: Layout, itemsize: int, cluster: Cluster) -> float:
+    elements = math.prod(source.shape)
+    if not elements:
+        return 0.0
+    overlap = overlap_between(source, target)
+    old, new = overlap.old, overlap.new
+    ranks = np.union1d(old.ranks, new.ranks)
+    limits = cluster.limits
+    levels = int(level_between(ranks[0], ranks[-1], cluster.domains)) + 1
+    wire, crossed = 0.0, None
+    for level, size in enumerate((1, *cluster.domains)[:levels]):
+        if load := _least_load(overlap, ranks, size, elements):
+            wire, crossed = max(wire, load * itemsize / sum(limits.bandwidths[level:levels])), level
+    if crossed is None:
+        return 0.0
+    sources = old.terms * int(overlap.fan.max()) if new.terms == 1 and not _shares_heads(old) else 1
+    return start_up_seconds(limits, crossed, sources) + wire / (limits.reduction_gain if old.terms > 1 else 1)
+
+
+def _least_load(overlap: Overlap, ranks: np.ndarray, size: int, elements: int) -> float:
+    """The elements that some rank must send or receive across the edge of its run of `size` ranks."""
+    old, new = overlap.old, overlap.new
+    domains, members = np.unique(ranks // size, return_counts=True)
+    old_domain, new_domain = (np.searchsorted(domains, tiles.ranks // size) for tiles in (old, new))
+    terms_held = np.bincount(
+        np.unique(old_domain * old.terms + old.term) // old.terms, minlength=len(domains)
+    )
+    # Terms of an element that lie in k domains take k - 1 messages to join.
+    joins = elements * max(0, -(-old.terms // int(terms_held.max())) - new.terms)
+    if new.terms > 1 or (size > 1 and _shares_heads(new)):
+        return joins / len(ranks)
+    holders, wanters = _distinct(old, old_domain), _distinct(new, new_domain)
+    wanted = np.bincount(new_domain[wanters], new.elements[wanters], len(domains))
+    first, last = np.searchsorted(old_domain[holders], [new_domain[wanters], new_domain[wanters] + 1])
+    if _shares_heads(old) or (last - first).sum() > _MAX_PAIRS:
+        held = np.minimum(wanted, np.bincount(old_domain[holders], old.elements[holders], len(domains)))
+    else:
+        holder, row = expand(first, last - first)
+        held = np.bincount(
+            new_domain[wanters[row]], overlap.shared(holders[holder], wanters[row]), len(domains)
+        )
+    arriving = wanted - held * (terms_held == old.terms)
+    leaving = max(0.0, elements - held.sum()) / members[terms_held > 0].sum()
+    volume = joins + wanted.sum() - elements if joins else 0.0
+    return float(max((arriving / members).max(), leaving, volume / len(ranks)))
+
+
+def _distinct(tiles: Tiles, domain: np.ndarray) -> np.ndarray:
+    """One position for each tile of each domain, in the order of the domains."""
+    return np.unique(domain * tiles.count + tiles.tile, return_index=True)[1]
+
+
+def _shares_heads(tiles: Tiles) -> bool:
+    return any(blocks.shares_heads for blocks in tiles.blocks)

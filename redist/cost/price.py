@@ -1,0 +1,89 @@
+"""The time, traffic and memory of steps and plans."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from redist.cost.cluster import Cluster
+from redist.cost.profiles import load_cluster
+from redist.cost.traffic import exchange_totals, step_traffic
+from redist.dtypes import ITEMSIZE
+from redist.errors import RedistError, shown
+from redist.layout import Layout
+from redist.ops import AllReduce, Collective, Exchange, Permute, PointToPoint, Reshape, Step
+
+CostModel = Cluster | Callable[[Step, str], float]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Modelled figures. `bytes` is all that the ranks send together, padding included.
+
+    `tile_bytes` is the largest tile on any device. `peak_bytes` is the most that is live on one at
+    any moment: the old tile, the new one and the message buffers.
+    """
+
+    seconds: float
+    bytes: int
+    tile_bytes: int
+    peak_bytes: int
+
+
+def cost_model(cluster: Any) -> CostModel:
+    """What the `cluster` argument stands for: a profile's name or file, a cluster, or a cost function."""
+    return cluster if callable(cluster) else load_cluster(cluster)
+
+
+def step_seconds(step: Step, dtype: str, model: CostModel) -> float:
+    if isinstance(model, Cluster):
+        return float(model.seconds(step_traffic(step, ITEMSIZE[dtype], model.domains)))
+    seconds = model(step, dtype)
+    if not isinstance(seconds, int | float | np.number) or not 0 <= seconds < math.inf:
+        raise RedistError(f"a cost function must return a finite number of at least 0, not {shown(seconds)}")
+    return float(seconds)
+
+
+def step_cost(step: Step, dtype: str, model: CostModel) -> Cost:
+    old, new = step.source._largest_tile, step.result._largest_tile
+    moved, staged = _moved_and_staged(step)
+    live = max(old, new) if type(step) is Reshape else old + new + staged
+    size = ITEMSIZE[dtype]
+    return Cost(step_seconds(step, dtype, model), moved * size, max(old, new) * size, live * size)
+
+
+def total_cost(source: Layout, dtype: str, costs: Sequence[Cost]) -> Cost:
+    tile = source._largest_tile * ITEMSIZE[dtype]
+    return Cost(
+        sum((cost.seconds for cost in costs), 0.0),
+        sum(cost.bytes for cost in costs),
+        max([tile, *(cost.tile_bytes for cost in costs)]),
+        max([tile, *(cost.peak_bytes for cost in costs)]),
+    )
+
+
+def _moved_and_staged(step: Step) -> tuple[int, int]:
+    """The elements that all ranks send, and the most that one holds in message buffers."""
+    if isinstance(step, AllReduce):
+        members = step.groups.shape[1]
+        return 2 * (members - 1) * _total(step._overlap.old.elements) // members, 0
+    if isinstance(step, Collective):
+        members = step.groups.shape[1]
+        packed_sides = 2 if isinstance(step, Permute) else 1
+        return step.groups.size * (members - 1) * step._padded, packed_sides * members * step._padded
+    if isinstance(step, Exchange) and step._transfers is None:
+        sent, received, _ = exchange_totals(step)
+        return _total(received), int(sent.max() + received.max())
+    if isinstance(step, PointToPoint):
+        *ends, elements = step._flows()
+        busiest = (np.bincount(np.unique(end, return_inverse=True)[1], elements, 1).max() for end in ends)
+        return _total(elements), int(sum(busiest))
+    return 0, 0
+
+
+def _total(elements: np.ndarray) -> int:
+    return sum(elements.tolist())  # Python's integers cannot overflow

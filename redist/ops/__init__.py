@@ -1,0 +1,39 @@
+"""The operators: what a step does to the layout, and what one rank does in it."""
+
+from redist.ops.action import Action, Message
+from redist.ops.collectives import AllReduce, Collective, Concat, Groups, Permute, ReduceScatter
+from redist.ops.local import Fill, Reshape, Scale, Split
+from redist.ops.step import Step
+from redist.ops.transfers import Exchange, PointToPoint, Relocate, Transfers
+
+OPERATORS: dict[str, type[Step]] = {
+    kind.op: kind
+    for kind in (Split, Reshape, Scale, Fill, Permute, Concat, AllReduce, ReduceScatter, Relocate, Exchange)
+}
+OPERATOR_SETS = {
+    "mindspore": frozenset(OPERATORS) - {"reduce_scatter", "relocate", "exchange"},
+    "portable": frozenset(OPERATORS) - {"exchange"},
+    "all": frozenset(OPERATORS),
+}
+
+__all__ = [
+    "OPERATORS",
+    "OPERATOR_SETS",
+    "Action",
+    "AllReduce",
+    "Collective",
+    "Concat",
+    "Exchange",
+    "Fill",
+    "Groups",
+    "Message",
+    "Permute",
+    "PointToPoint",
+    "ReduceScatter",
+    "Relocate",
+    "Reshape",
+    "Scale",
+    "Split",
+    "Step",
+    "Transfers",
+]

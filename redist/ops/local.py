@@ -1,0 +1,86 @@
+"""Steps that send nothing."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from redist.layout import Layout
+from redist.ops.action import Message, shared_messages
+from redist.ops.step import Step
+
+
+class Split(Step):
+    """Keeps part of the local tile."""
+
+    op = "split"
+
+    def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
+        if old is None or new is None:
+            return {}
+        return {
+            "sends": shared_messages(self._overlap, old, new, sending=True),
+            "receives": shared_messages(self._overlap, old, new, sending=False),
+        }
+
+
+class Fill(Split):
+    """Starts a pending reduction: a rank keeps what it holds, amid the reduction's identity."""
+
+    op = "fill"
+
+    def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
+        if new is None:
+            return {}
+        reduce = self.result.reduce
+        keeps, holders = self._keepers()
+        scale = Fraction(self.result._terms, self.source._terms * int(holders[new]))
+        kept = super()._lower(old, new) if keeps[new] else {}
+        return kept | {"fill": reduce, "scale": scale if reduce == "mean" else Fraction(1)}
+
+    def _keepers(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each new position: whether it keeps its values, and how many new terms hold the same ones.
+
+        In a sum or a product only the first of those terms keeps them, so integers stay exact.
+        """
+        overlap = self._overlap
+        old, new, own = overlap.old, overlap.new, overlap.own
+        held = np.where(own >= 0, (old.tile * old.terms + old.term)[own], -1)
+        family = np.unique(held * new.count + new.tile, return_inverse=True)[1]
+        members = np.unique(family * new.terms + new.term)
+        first = members[np.searchsorted(members, family * new.terms)] % new.terms
+        keeps = (own >= 0) & ((new.term == first) | (self.result.reduce not in ("sum", "prod")))
+        return keeps, np.bincount(members // new.terms)[family]
+
+
+class Reshape(Step):
+    """Views the same buffer under another layout, such as one of another global shape."""
+
+    op = "reshape"
+
+    def _views(self, old: int | None, new: int | None) -> dict[str, Any]:
+        return {"old_view": _flat(self.source, old), "new_view": _flat(self.result, new)}
+
+    def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
+        flat = _flat(self.result, new)
+        if old is None or flat is None:
+            return {}
+        whole = (Message(self.source.mesh._order[old], (slice(0, *flat),), flat),)
+        return {"sends": whole, "receives": whole}
+
+
+class Scale(Reshape):
+    """Turns a pending sum into a pending mean, or back."""
+
+    op = "scale"
+
+    def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
+        terms = Fraction(self.source._terms)
+        return super()._lower(old, new) | {"scale": terms if self.result.reduce == "mean" else 1 / terms}
+
+
+def _flat(layout: Layout, position: int | None) -> tuple[int] | None:
+    return None if position is None else (math.prod(layout.local_shape(layout.mesh._order[position])),)

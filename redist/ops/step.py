@@ -1,0 +1,89 @@
+"""What all operators share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from redist.errors import RedistError, shown
+from redist.layout import Layout
+from redist.layout.mesh import MAX_RANK
+from redist.layout.overlap import Overlap, overlap_between
+from redist.ops.action import Action
+from redist.value import Value
+
+
+class Step(Value):
+    """One operator of a plan: it turns the layout `source` into the layout `result`.
+
+    The two layouts say which elements go where. A step adds only who talks to whom.
+    """
+
+    op: ClassVar[str]
+    _saved_keys: ClassVar[tuple[str, ...]] = ()
+    source: Layout
+    result: Layout
+
+    def __init__(self, source: Layout, result: Layout, **wiring: Any) -> None:
+        self.__dict__.update(wiring, source=source, result=result)
+
+    def action(self, rank: int) -> Action:
+        """What a rank does in this step."""
+        old, new = self.source.mesh._position(rank), self.result.mesh._position(rank)
+        shape = None if new is None else self.result.local_shape(rank)
+        return Action(self.op, rank, shape=shape, **self._views(old, new) | self._lower(old, new))
+
+    def _views(self, old: int | None, new: int | None) -> dict[str, Any]:
+        return {
+            "old_view": None if old is None else self._overlap.old.shape(old),
+            "new_view": None if new is None else self._overlap.new.shape(new),
+        }
+
+    def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
+        """The other fields of the action of the rank at these positions of the two meshes."""
+        raise NotImplementedError
+
+    @property
+    def _overlap(self) -> Overlap:
+        return overlap_between(self.source, self.result)
+
+    def _saved(self) -> dict[str, Any]:
+        """Who talks to whom, as JSON."""
+        return {}
+
+    @classmethod
+    def _load(cls, source: Layout, result: Layout, record: Mapping[str, Any]) -> Step:
+        return cls(source, result)
+
+    def _between(self, source: Layout, result: Layout) -> Step:
+        """The same step between layouts that differ only in their sizes or their spelling."""
+        step = object.__new__(type(self))
+        step.__dict__.update(self.__dict__, source=source, result=result)
+        return step
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Step)
+            and (self.op, self.source, self.result) == (other.op, other.source, other.result)
+            and self._saved() == other._saved()
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.op, self.result))
+
+    def __repr__(self) -> str:
+        return f"<{self.op} to {self.result}>"
+
+
+def number_table(what: str, rows: Any, width: int | None = None, *, most: int = MAX_RANK) -> np.ndarray:
+    """A JSON list of equally long lists of whole numbers."""
+    rows = rows.tolist() if isinstance(rows, np.ndarray) else rows
+    if not isinstance(rows, list | tuple) or not all(isinstance(row, list | tuple) for row in rows):
+        raise RedistError(f"{what} must be a list of lists of numbers, not {shown(rows)}")
+    width = (len(rows[0]) if rows else 0) if width is None else width
+    for row in rows:
+        if len(row) != width or not all(type(n) is int and 0 <= n <= most for n in row):
+            raise RedistError(f"each of {what} must list {width} whole numbers, but one is {shown(row)}")
+    return np.array(rows, np.int64).reshape(len(rows), width)

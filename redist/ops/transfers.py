@@ -1,0 +1,273 @@
+"""Steps made of messages from one rank to another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from redist.errors import RedistError, check_keys, listed
+from redist.layout import Layout
+from redist.layout.layout import MAX_ELEMENTS
+from redist.layout.mesh import MAX_DEVICES, Digit, read_digits
+from redist.layout.overlap import Overlap
+from redist.layout.tiles import Tiles
+from redist.ops.action import Message, message, shared_messages
+from redist.ops.step import Step, number_table
+
+MAX_LISTED_DEVICES = 512
+
+
+class Flows(NamedTuple):
+    """The elements that each sender sends to each receiver; a pair may repeat."""
+
+    sender: np.ndarray
+    receiver: np.ndarray
+    elements: np.ndarray
+
+
+class Transfers(NamedTuple):
+    """Boxes in global coordinates, a row each, with the ranks that send and receive them."""
+
+    sender: np.ndarray
+    receiver: np.ndarray
+    start: np.ndarray
+    shape: np.ndarray
+
+    @classmethod
+    def between(cls, overlap: Overlap, old: np.ndarray, new: np.ndarray) -> Transfers:
+        """All that each old position shares with its new position, unless they are one rank."""
+        moving = overlap.own[new] != old
+        old, new = old[moving], new[moving]
+        pair, start, shape = overlap.boxes(old, new)
+        return cls(overlap.old.ranks[old[pair]], overlap.new.ranks[new[pair]], start, shape)
+
+
+class PointToPoint(Step):
+    def _flows(self) -> Flows:
+        """Everything that travels."""
+        raise NotImplementedError
+
+    def _messages(self, old: int | None, to: np.ndarray, new: int | None, of: np.ndarray) -> dict[str, Any]:
+        """Position `old` serves the new positions `to`; position `new` draws on the old positions `of`."""
+        return {
+            "sends": () if old is None else shared_messages(self._overlap, old, to, sending=True),
+            "receives": () if new is None else shared_messages(self._overlap, of, new, sending=False),
+        }
+
+
+class Relocate(PointToPoint):
+    """Sends whole tiles, at most one from and one to each rank: a collective-permute.
+
+    Without `pairs`, each tile comes from the nearest holder; `domains` are the sizes of the runs of
+    ranks that are near each other.
+    """
+
+    op = "relocate"
+    _saved_keys = ("pairs",)
+    _pairs: np.ndarray | None
+    _domains: Sequence[int]
+
+    def __init__(
+        self, source: Layout, result: Layout, pairs: np.ndarray | None = None, domains: Sequence[int] = ()
+    ) -> None:
+        super().__init__(source, result, _pairs=pairs, _domains=domains)
+
+    @cached_property
+    def pairs(self) -> np.ndarray:
+        """Rows of [from, to]. A rank that is sent nothing keeps its tile."""
+        pairs = _nearest_pairs(self._overlap, self._domains) if self._pairs is None else self._pairs
+        pairs.flags.writeable = False
+        return pairs
+
+    def _suppliers(self) -> np.ndarray:
+        """For each new position, the old position that its tile comes from, or -1."""
+        overlap = self._overlap
+        supplier = overlap.own.copy()
+        supplier[overlap.new.positions(self.pairs[:, 1])] = overlap.old.positions(self.pairs[:, 0])
+        return supplier
+
+    def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
+        supplier = np.where(self._overlap.new.elements > 0, self._suppliers(), -1)
+        of = supplier[[] if new is None else [new]]
+        return self._messages(old, np.flatnonzero(supplier == old), new, of[of >= 0])
+
+    def _flows(self) -> Flows:
+        sender, receiver = self.pairs[self.pairs[:, 0] != self.pairs[:, 1]].T
+        new = self._overlap.new
+        return Flows(sender, receiver, new.elements[new.positions(receiver)])
+
+    def _saved(self) -> dict[str, Any]:
+        return {"pairs": self.pairs.tolist()}
+
+    @classmethod
+    def _load(cls, source: Layout, result: Layout, record: Mapping[str, Any]) -> Step:
+        check_keys(record, ("pairs",))
+        return cls(source, result, number_table("pairs", record["pairs"], 2))
+
+
+def _nearest_pairs(overlap: Overlap, domains: Sequence[int]) -> np.ndarray:
+    old, new = overlap.old, overlap.new
+    has_it = (overlap.kept == new.elements) & (old.term[overlap.own] == new.term)
+    waiting, tile, _ = overlap.needs(np.flatnonzero(~has_it))
+    wanted, offered = tile * old.terms + new.term[waiting], old.tile * old.terms + old.term
+    idle, pairs = np.arange(len(old.ranks)), []
+    for size in (*domains, 2**32):
+        supply = old.ranks[idle] // size * MAX_DEVICES + offered[idle]
+        demand = new.ranks[waiting] // size * MAX_DEVICES + wanted
+        by_supply, by_demand = np.argsort(supply, kind="stable"), np.argsort(demand, kind="stable")
+        supply, demand = supply[by_supply], demand[by_demand]
+        # The k-th rank of a domain that wants a tile meets the k-th idle rank there that has it.
+        met = np.searchsorted(supply, demand) + np.arange(len(demand)) - np.searchsorted(demand, demand)
+        served = met < np.searchsorted(supply, demand, side="right")
+        senders, receivers = by_supply[met[served]], by_demand[served]
+        pairs.append(np.column_stack([old.ranks[idle[senders]], new.ranks[waiting[receivers]]]))
+        idle, waiting, wanted = (
+            np.delete(idle, senders),
+            np.delete(waiting, receivers),
+            np.delete(wanted, receivers),
+        )
+    joined = np.concatenate(pairs)
+    return joined[np.argsort(joined[:, 0])]
+
+
+class Exchange(PointToPoint):
+    """Sends any boxes to any ranks: an all-to-all-v.
+
+    Either `transfers` lists them, or a rule does: a rank takes what it lacks from copy number c of
+    each old tile, where the digits `senders` of its position in the new mesh spell c (modulo the
+    number of copies).
+    """
+
+    op = "exchange"
+    _saved_keys = ("senders", "transfers")
+    _senders: tuple[Digit, ...]
+    _transfers: Transfers | None
+
+    def __init__(
+        self,
+        source: Layout,
+        result: Layout,
+        senders: tuple[Digit, ...] = (),
+        transfers: Transfers | None = None,
+    ) -> None:
+        super().__init__(source, result, _senders=senders, _transfers=transfers)
+
+    def _chosen_copy(self, new: np.ndarray) -> np.ndarray:
+        return read_digits(new, self._senders) % self._overlap.old.copies
+
+    def _supplier(self, new: np.ndarray, tile: np.ndarray) -> np.ndarray:
+        """The old position from which the rule has each new position take an old tile."""
+        overlap = self._overlap
+        own, term = overlap.own[new], overlap.new.term[new]
+        has_it = (own >= 0) & (overlap.old.tile[own] == tile) & (overlap.old.term[own] == term)
+        return np.where(has_it, own, overlap.old.holder[tile, term, self._chosen_copy(new)])
+
+    def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
+        if self._transfers is not None:
+            return self._lower_listed(self._transfers, old, new)
+        overlap = self._overlap
+        to = np.arange(0 if old is None else len(overlap.own))
+        to = to[overlap.shared(np.full_like(to, old or 0), to) > 0]
+        to = to[self._supplier(to, overlap.old.tile[np.full_like(to, old or 0)]) == old]
+        needing, tile, _ = overlap.needs(np.array([] if new is None else [new], np.int64))
+        return self._messages(old, to, new, self._supplier(needing, tile))
+
+    def _lower_listed(self, transfers: Transfers, old: int | None, new: int | None) -> dict[str, Any]:
+        overlap = self._overlap
+        sends = _box_messages(overlap.old, old, transfers.sender, transfers.receiver, transfers)
+        receives = _box_messages(overlap.new, new, transfers.receiver, transfers.sender, transfers)
+        if (
+            old is not None
+            and new is not None
+            and sum(m.elements for m in receives) < overlap.new.elements[new]
+        ):
+            sends += shared_messages(overlap, old, new, sending=True)
+            receives += shared_messages(overlap, old, new, sending=False)
+        return {"sends": sends, "receives": receives}
+
+    def _flows(self) -> Flows:
+        if self._transfers is not None:
+            flows = Flows(self._transfers.sender, self._transfers.receiver, self._transfers.shape.prod(1))
+        else:
+            overlap = self._overlap
+            new, tile, elements = overlap.needs(np.arange(len(overlap.own)))
+            flows = Flows(overlap.old.ranks[self._supplier(new, tile)], overlap.new.ranks[new], elements)
+        moving = flows.sender != flows.receiver
+        return Flows(*(column[moving] for column in flows))
+
+    def _listed(self) -> Transfers:
+        if self._transfers is not None:
+            return self._transfers
+        new, tile, _ = self._overlap.needs(np.arange(self.result.mesh.size))
+        return Transfers.between(self._overlap, self._supplier(new, tile), new)
+
+    def _can_list(self) -> bool:
+        small = max(self.source.mesh.size, self.result.mesh.size) <= MAX_LISTED_DEVICES
+        same_tensor = self.source.shape == self.result.shape and self.source._terms == self.result._terms
+        return small and same_tensor and not self.source._is_dynamic
+
+    def _saved(self) -> dict[str, Any]:
+        saved: dict[str, Any] = {}
+        if self._transfers is None:
+            saved["senders"] = [list(digit) for digit in self._senders]
+        if self._transfers is not None or self._can_list():
+            rows = zip(*(column.tolist() for column in self._listed()))
+            saved["transfers"] = [dict(zip(_TRANSFER_KEYS, row)) for row in rows]
+        return saved
+
+    @classmethod
+    def _load(cls, source: Layout, result: Layout, record: Mapping[str, Any]) -> Step:
+        digits = number_table("senders", record.get("senders", []), 2, most=MAX_DEVICES)
+        if not digits.all() or np.log2(digits[:, 1]).sum() > 62:
+            raise RedistError("senders must list a few [stride, size] pairs of positive numbers")
+        by_rule = cls(source, result, tuple(map(Digit._make, digits.tolist())))
+        if "transfers" not in record:
+            check_keys(record, ("senders",))
+            return by_rule
+        # The list is what other readers see, so it decides; the rule stands in only if it says the same.
+        transfers = _read_transfers(record["transfers"], len(by_rule._overlap.links))
+        if (
+            "senders" in record
+            and by_rule._can_list()
+            and all(map(np.array_equal, transfers, by_rule._listed()))
+        ):
+            return by_rule
+        return cls(source, result, transfers=transfers)
+
+
+_TRANSFER_KEYS = ("from", "to", "start", "shape")
+
+
+def _read_transfers(given: Any, dimensions: int) -> Transfers:
+    records = listed("transfers", given)
+    for record in records:
+        if not isinstance(record, dict) or record.keys() != set(_TRANSFER_KEYS):
+            check_keys(record, _TRANSFER_KEYS)
+    sender, receiver = number_table(
+        "the transfers' from and to", [[r["from"], r["to"]] for r in records], 2
+    ).T
+    start, shape = (
+        number_table(f"the transfers' {key}s", [r[key] for r in records], dimensions, most=MAX_ELEMENTS)
+        for key in ("start", "shape")
+    )
+    return Transfers(sender, receiver, start, shape)
+
+
+def _box_messages(
+    tiles: Tiles, position: int | None, ends: np.ndarray, peers: np.ndarray, transfers: Transfers
+) -> tuple[Message, ...]:
+    if position is None:
+        return ()
+    mine = ends == tiles.ranks[position]
+    start, shape = transfers.start[mine], transfers.shape[mine]
+    columns = [
+        [
+            (slice(at, at + n), n)
+            for at, n in zip(blocks.held_below(block[position], low).tolist(), side.tolist())
+        ]
+        for blocks, block, low, side in zip(tiles.blocks, tiles.block, start.T, shape.T)
+    ]
+    return tuple([message(peer, row) for peer, *row in zip(peers[mine].tolist(), *columns)])

@@ -1,0 +1,282 @@
+"""Proves a plan from regions and partial terms, without allocating the tensor.
+
+Each step is checked against its own two layouts, on the tables that its actions are read from.
+A quick test on whole tables clears most ranks. Any others are then gone through piece by piece,
+which decides, and finds the region to name.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import singledispatch
+
+import numpy as np
+
+from redist.errors import WrongPlanError
+from redist.layout import Layout
+from redist.layout.overlap import Overlap, expand, overlap_between
+from redist.layout.tiles import Tiles, same_even_tiles
+from redist.ops import (
+    AllReduce,
+    Collective,
+    Concat,
+    Exchange,
+    Fill,
+    ReduceScatter,
+    Relocate,
+    Reshape,
+    Scale,
+    Split,
+    Step,
+    Transfers,
+)
+from redist.simulator.regions import box_text, check_supplied, fault, tile_text
+
+
+def verify_steps(source: Layout, target: Layout, steps: Sequence[Step]) -> None:
+    """Raise WrongPlanError unless the steps turn `source` into `target`."""
+    last = steps[-1].result if steps else source
+    for number, step in enumerate([*steps, Reshape(last, target)], 1):
+        try:
+            _check_tensor(step)
+            if math.prod(source.shape):
+                _check(step)
+        except WrongPlanError as error:
+            if number <= len(steps):
+                place = f"step {number} ({step.op})"
+            else:
+                place = f"after step {len(steps)}, the last" if steps else "with no steps"
+                place += ", the target is not reached"
+            at = min(number, len(steps)) or None
+            raise WrongPlanError(f"{place}: {error}", step=at, rank=error.rank) from None
+
+
+def _check_tensor(step: Step) -> None:
+    before, after = step.source, step.result
+    may_reshape = isinstance(step, Reshape | Exchange) and math.prod(before.shape) == math.prod(after.shape)
+    if before.shape != after.shape and not may_reshape:
+        raise WrongPlanError(f"the shape {before.shape} cannot become {after.shape}")
+    if not math.prod(before.shape):
+        return
+    if min(before._terms, after._terms) > 1 and before.reduce != after.reduce and not isinstance(step, Scale):
+        raise WrongPlanError(f"a pending {before.reduce} is taken for a pending {after.reduce}")
+    if before._terms != after._terms and not isinstance(step, AllReduce | ReduceScatter | Fill):
+        rank, tile = after.mesh._order[0], tile_text(Tiles(after), 0)
+        if before._terms > after._terms:
+            lost = before._terms - after._terms
+            raise fault(rank, f"is missing terms in {tile}: {lost} of the {before._terms} are never reduced")
+        raise fault(rank, f"has a term of {tile} counted twice: {before._terms} are read as {after._terms}")
+
+
+@singledispatch
+def _check(step: Step) -> None:
+    raise NotImplementedError(step.op)
+
+
+@_check.register
+def _check_split(step: Split) -> None:
+    _check_taken_from(step._overlap, step._overlap.own)
+
+
+@_check.register
+def _check_reshape(step: Reshape) -> None:
+    before, after = step.source, step.result
+    if isinstance(step, Scale) and before._terms > 1 and {before.reduce, after.reduce} != {"sum", "mean"}:
+        raise WrongPlanError(f"no factor turns a pending {before.reduce} into a pending {after.reduce}")
+    if same_even_tiles(before, after):
+        return
+    overlap = overlap_between(before, after)
+    _check_taken_from(overlap, overlap.own)
+    _check_whole_tiles(overlap, overlap.own)
+
+
+@_check.register
+def _check_relocate(step: Relocate) -> None:
+    overlap = step._overlap
+    for ranks, tiles, verb in zip(step.pairs.T, (overlap.old, overlap.new), ("sends", "receives")):
+        _check_members(ranks, tiles)
+        distinct, count = np.unique(ranks, return_counts=True)
+        for rank in distinct[count > 1]:
+            raise fault(rank, f"{verb} more than one tile, which a relocate cannot do")
+    _check_taken_from(overlap, step._suppliers())
+    _check_whole_tiles(overlap, step._suppliers())
+
+
+@_check.register
+def _check_collective(step: Collective) -> None:
+    overlap, groups = step._overlap, step.groups
+    for tiles in (overlap.old, overlap.new):
+        _check_members(groups.ravel(), tiles)
+        count = np.bincount(tiles.positions(groups.ravel()), minlength=len(tiles.ranks))
+        for position in np.flatnonzero(count != 1):
+            calls = f"{count[position]} groups"
+            raise fault(
+                tiles.ranks[position], f"is in {calls}, so the collectives do not match and would hang"
+            )
+    old, new = overlap.old.positions(groups), overlap.new.positions(groups)
+    if isinstance(step, AllReduce | ReduceScatter):
+        _check_reduction(overlap, old, new)
+        if isinstance(step, AllReduce):
+            _check_whole_tiles(overlap, overlap.own)
+        return
+    for row in np.flatnonzero(~_surely_supplied(overlap, old, new)):
+        for position in new[row]:
+            check_supplied(overlap, old[row], position)
+    if isinstance(step, Concat):  # an all-gather gives all members the same
+        for row, member in np.argwhere(overlap.new.tile[new] != overlap.new.tile[new[:, :1]]):
+            tiles = " and ".join(tile_text(overlap.new, p) for p in new[row, [member, 0]])
+            raise fault(
+                groups[row, member], f"and rank {groups[row, 0]} of one group want different tiles: {tiles}"
+            )
+    terms = overlap.old.term[old]
+    for row, member in np.argwhere(terms != terms[:, :1]):
+        region = tile_text(overlap.old, old[row, member])
+        raise fault(
+            groups[row, 0], f"gets {region} from rank {groups[row, member]}, which holds another term"
+        )
+    origin = np.empty_like(overlap.own)
+    origin[new] = terms
+    _check_terms(overlap, origin)
+
+
+def _surely_supplied(overlap: Overlap, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """For each group, whether its tiles form a grid that covers each member's new tile."""
+    members = old.shape[1]
+    fine, grid = (np.diff(np.sort(overlap.old.tile[old], 1), axis=1) != 0).all(1), np.ones(len(old), np.int64)
+    for links, old_block, new_block in zip(overlap.links, overlap.old.block, overlap.new.block):
+        offered = np.sort(old_block[old], 1)
+        grid = np.minimum(grid * (1 + np.count_nonzero(np.diff(offered, axis=1), axis=1)), members + 1)
+        row = np.arange(len(old))[:, None]
+        group, wanted = np.divmod(np.unique(row * len(links.fan) + new_block[new]), len(links.fan))
+        link, asker = expand(links.first[wanted], links.fan[wanted])
+        absent = ~np.isin(group[asker] * links.old_count + links.old[link], row * links.old_count + offered)
+        fine[group[asker][absent]] = False
+    return fine & (grid == members)
+
+
+def _check_reduction(overlap: Overlap, old: np.ndarray, new: np.ndarray) -> None:
+    before, after, members = overlap.old, overlap.new, old.shape[1]
+    for row, member in np.argwhere(before.tile[old] != before.tile[old[:, :1]]):
+        mine, other = (tile_text(before, p) for p in old[row, [0, member]])
+        peer = before.ranks[old[row, member]]
+        raise fault(before.ranks[old[row, 0]], f"reduces {mine} with another region, {other} of rank {peer}")
+    terms = np.sort(before.term[old], 1)
+    for row, member in np.argwhere(terms[:, 1:] == terms[:, :-1]):
+        region = tile_text(before, old[row, 0])
+        raise fault(before.ranks[old[row, 0]], f"has term {terms[row, member]} of {region} counted twice")
+    if before.terms != after.terms * members:
+        wrong = "is missing terms" if before.terms > after.terms * members else "has terms counted twice"
+        counts = f"{after.terms} times {members} are reduced, of {before.terms}"
+        raise fault(after.ranks[0], f"{wrong} in {tile_text(after, 0)}: {counts}")
+    for position in np.flatnonzero(overlap.kept < after.elements):
+        check_supplied(overlap, overlap.own[[position]], position)
+    # Where two groups share a term they must share all, so that the least one names the set.
+    key = before.tile[old] * before.terms + before.term[old]
+    least = np.empty(before.count * before.terms, np.int64)
+    least[key] = terms[:, :1]
+    for row, member in np.argwhere(least[key] != terms[:, :1]):
+        region, term = tile_text(before, old[row, 0]), before.term[old[row, member]]
+        raise fault(before.ranks[old[row, 0]], f"has term {term} of {region} counted twice, in unlike groups")
+    origin = np.empty_like(overlap.own)
+    origin[new] = terms[:, :1]
+    _check_terms(overlap, origin)
+
+
+@_check.register
+def _check_fill(step: Fill) -> None:
+    overlap = step._overlap
+    old, new, own = overlap.old, overlap.new, overlap.own
+    held = np.where(overlap.kept > 0, (old.tile * old.terms + old.term)[own], -1)
+    first_copy = new.holder[new.tile, new.term, 0]
+    for position in np.flatnonzero(held != held[first_copy]):
+        other = new.ranks[first_copy[position]]
+        raise fault(
+            new.ranks[position], f"and its copy, rank {other}, fill {tile_text(new, position)} differently"
+        )
+    distinct = np.unique(held * new.count + new.tile, return_index=True)[1]
+    distinct = distinct[held[distinct] >= 0]
+    present = np.bincount(new.tile[distinct], minlength=new.count)
+    for position in np.flatnonzero(present[new.tile] != overlap.fan * old.terms):
+        raise fault(
+            new.ranks[position], f"and the other terms' ranks do not hold all of {tile_text(new, position)}"
+        )
+
+
+@_check.register
+def _check_exchange(step: Exchange) -> None:
+    # Under a rule, each rank asks for every old tile that it overlaps, once, from a rank that holds
+    # that tile with the same term: there is no choice left that could be wrong.
+    if step._transfers is not None:
+        _check_transfers(step._overlap, step._transfers)
+
+
+def _check_transfers(overlap: Overlap, transfers: Transfers) -> None:
+    start, stop = transfers.start, transfers.start + transfers.shape
+    ends = []
+    for ranks, tiles, lacks in (
+        (transfers.sender, overlap.old, "sends {}, but holds {}"),
+        (transfers.receiver, overlap.new, "is sent {}, another region than its own {}"),
+    ):
+        _check_members(ranks, tiles)
+        ends.append(at := tiles.positions(ranks))
+        for dim, (blocks, block) in enumerate(zip(tiles.blocks, tiles.block)):
+            inside = blocks.held_below(block[at], stop[:, dim]) - blocks.held_below(block[at], start[:, dim])
+            for row in np.flatnonzero(inside != transfers.shape[:, dim]):
+                raise fault(
+                    ranks[row], lacks.format(box_text(start[row], stop[row]), tile_text(tiles, at[row]))
+                )
+    old, new = ends
+    received = np.zeros_like(overlap.own)
+    np.add.at(received, new, transfers.shape.prod(1))
+    keeping = np.flatnonzero((received < overlap.new.elements) & (overlap.kept > 0))
+    pair, kept_start, kept_shape = overlap.boxes(overlap.own[keeping], keeping)
+    old, new = np.append(old, overlap.own[keeping[pair]]), np.append(new, keeping[pair])
+    start, stop = np.vstack([start, kept_start]), np.vstack([stop, kept_start + kept_shape])
+    origin = np.zeros_like(overlap.own)
+    order = np.argsort(new, kind="stable")
+    for position, rows in enumerate(np.split(order, np.searchsorted(new[order], np.arange(1, len(origin))))):
+        check_supplied(overlap, old[rows], position, (start[rows], stop[rows]))
+        terms = overlap.old.term[old[rows]]
+        for row in rows[terms != terms[:1]]:
+            region, peer = box_text(start[row], stop[row]), overlap.old.ranks[old[row]]
+            raise fault(
+                overlap.new.ranks[position], f"gets {region} from rank {peer}, which holds another term"
+            )
+        origin[position] = terms[0] if len(terms) else 0
+    _check_terms(overlap, origin)
+
+
+def _check_members(ranks: np.ndarray, tiles: Tiles) -> None:
+    for rank in ranks[tiles.positions(ranks) < 0]:
+        raise fault(rank, "is outside the mesh, so its calls do not match and would hang")
+
+
+def _check_taken_from(overlap: Overlap, supplier: np.ndarray) -> None:
+    """Each new position takes its whole tile from one old position."""
+    for position in np.flatnonzero(overlap.shared(supplier, np.arange(len(supplier))) < overlap.new.elements):
+        check_supplied(overlap, supplier[[position]], position)
+    _check_terms(overlap, overlap.old.term[supplier])
+
+
+def _check_whole_tiles(overlap: Overlap, supplier: np.ndarray) -> None:
+    old, new = overlap.old, overlap.new
+    for position in np.flatnonzero((new.elements > 0) & (old.elements[supplier] != new.elements)):
+        has, needs = tile_text(old, supplier[position]), tile_text(new, position)
+        raise fault(new.ranks[position], f"should have {needs}, but has another region, {has}")
+
+
+def _check_terms(overlap: Overlap, origin: np.ndarray) -> None:
+    """Given the old term that each new position holds: copies agree, and a tile's terms all differ."""
+    new = overlap.new
+    origin = np.where(new.elements > 0, origin, new.term)
+    first_copy = new.holder[new.tile, new.term, 0]
+    for position in np.flatnonzero(origin != origin[first_copy]):
+        region, other = tile_text(new, position), new.ranks[first_copy[position]]
+        raise fault(new.ranks[position], f"holds another term of {region} than its copy, rank {other}")
+    terms = np.sort(origin[new.holder[:, :, 0]], 1)
+    for tile, term in np.argwhere(terms[:, 1:] == terms[:, :-1]):
+        position = new.holder[tile, term, 0]
+        raise fault(
+            new.ranks[position], f"has term {terms[tile, term]} of {tile_text(new, position)} counted twice"
+        )
