@@ -1,0 +1,140 @@
+"""Dynamic shapes: plan on stand-in sizes, and bind the steps to real ones later.
+
+A dynamic size is a number times *factors*, such as `seq` and `seq + 1`. Each factor stands in as a
+prime of its own, times the number that it must be a multiple of. No mesh can cut that prime, so
+whatever is planned for the stand-ins holds for all sizes that keep to the multiples.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from redist.errors import RedistError, one_of, whole_number
+from redist.infer.frames import prime_factors
+from redist.layout import Layout
+from redist.layout.layout import checked_shape
+from redist.layout.symbols import as_size
+from redist.ops import Step
+
+DEFAULT_HINT = 1024
+
+
+class Sizes(NamedTuple):
+    """What a dynamic plan assumes: typical values of its symbols, and what each factor is a multiple of."""
+
+    hints: tuple[tuple[str, int], ...]
+    multiples: tuple[tuple[Any, int], ...]
+
+    def exact(self, values: Mapping[Any, Any]) -> Callable[[Any], Fraction]:
+        """The value of each factor at real sizes, which must keep to the multiples."""
+        given = _by_name(values, [name for name, _ in self.hints], "size")
+        for name, _ in self.hints:
+            if name not in given:
+                raise RedistError(f"no size is given for {name}; pass {name}=...")
+        for factor, multiple in self.multiples:
+            if _value(factor, given) % multiple:
+                raise RedistError(
+                    f"the plan needs {factor} to be divisible by {multiple}, but it is {_value(factor, given)}; "
+                    "pad the tensor, or plan again for these sizes"
+                )
+        return lambda factor: _value(factor, given)
+
+    def typical(self) -> Callable[[Any], Fraction]:
+        """The value of each factor at the hints, rounded up to its multiple."""
+        multiples, hints = dict(self.multiples), dict(self.hints)
+
+        def value(factor: Any) -> Fraction:
+            multiple = multiples.get(factor, 1)
+            return Fraction(max(1, -(-_value(factor, hints) // multiple)) * multiple)
+
+        return value
+
+
+def _by_name(values: Mapping[Any, Any], names: Sequence[str], what: str) -> dict[str, int]:
+    least = int(what == "hint")
+    return {
+        one_of("symbol", str(k), names): whole_number(f"the {what} for {k}", v, least)
+        for k, v in values.items()
+    }
+
+
+def _value(factor: Any, values: Mapping[str, int]) -> Fraction:
+    return Fraction(str(factor.subs({symbol: values[symbol.name] for symbol in factor.free_symbols})))
+
+
+def factors_of(size: Any) -> tuple[Fraction, list[Any]]:
+    if isinstance(size, int):
+        return Fraction(size), []
+    number, powers = size.factor_list()
+    return Fraction(str(number)), [factor for factor, power in powers for _ in range(power)]
+
+
+def symbol_names(layouts: Iterable[Layout]) -> list[str]:
+    sizes = (size for layout in layouts for size in layout.shape if not isinstance(size, int))
+    return sorted({symbol.name for size in sizes for symbol in size.free_symbols})
+
+
+def bind_layout(layout: Layout, value: Callable[[Any], Fraction]) -> Layout:
+    shape = []
+    for size in layout.shape:
+        number, factors = factors_of(size)
+        real = number * math.prod(map(value, factors))
+        if real.denominator > 1 or real < 0:
+            raise RedistError(f"the size {size} would be {real}; it must be a whole number of at least 0")
+        shape.append(int(real))
+    return layout._with_shape(checked_shape(shape))
+
+
+def with_layouts(steps: Sequence[Step], change: Callable[[Layout], Layout]) -> tuple[Step, ...]:
+    return tuple(step._between(change(step.source), change(step.result)) for step in steps)
+
+
+class StandIns:
+    """A dynamic problem with numbers for its factors. Its tensor times `weight` is the hinted one."""
+
+    def __init__(self, source: Layout, target: Layout, hints: Mapping[Any, int]) -> None:
+        self.ends = (source, target)
+        names = symbol_names(self.ends)
+        typical = dict.fromkeys(names, DEFAULT_HINT) | _by_name(hints, names, "hint")
+        dims = [
+            (*factors_of(size), end._count(axes))
+            for end in self.ends
+            for size, axes in zip(end.shape, end.tensor_map)
+        ]
+        multiple = {factor: 1 for _, factors, _ in dims for factor in factors}
+        # Dimensions of one factor leave no choice, so they go first; in a product, the hints choose.
+        for number, factors, count in sorted((dim for dim in dims if dim[1]), key=lambda dim: len(dim[1])):
+            while (
+                lacking := (number * math.prod(map(multiple.__getitem__, factors)) / count).denominator
+            ) > 1:
+                prime = prime_factors(lacking)[0]
+                fitting = [f for f in factors if _value(f, typical) % (multiple[f] * prime) == 0]
+                multiple[(fitting or factors)[0]] *= prime
+        self.sizes = Sizes(tuple(typical.items()), tuple((f, m) for f, m in multiple.items() if m > 1))
+
+        numbers = [
+            source.mesh.size,
+            target.mesh.size,
+            *(n.numerator * n.denominator or 1 for n, _, _ in dims),
+        ]
+        fresh = (p for p in itertools.count(3) if prime_factors(p) == [p] and all(n % p for n in numbers))
+        self._primes = {factor: (next(fresh), multiple[factor]) for factor in multiple}
+        self.source, self.target = (
+            bind_layout(end, lambda factor: Fraction(math.prod(self._primes[factor]))) for end in self.ends
+        )
+        hinted = bind_layout(source, self.sizes.typical())
+        self.weight = math.prod(hinted.shape) / (math.prod(self.source.shape) or 1)
+
+    def symbolic(self, steps: Sequence[Step]) -> tuple[Step, ...]:
+        return with_layouts(steps, lambda layout: layout._with_shape(tuple(map(self._size, layout.shape))))
+
+    def _size(self, number: int) -> Any:
+        size: Any = 1
+        for factor, (prime, multiple) in self._primes.items():
+            while number and number % prime == 0:
+                size, number = size * factor / multiple, number // prime
+        return as_size(size * number)

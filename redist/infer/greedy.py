@@ -1,0 +1,173 @@
+"""The greedy inferer: all-reduce, then MindSpore's rules, with no look at any cost."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from redist.infer.rules import infer_moves
+from redist.layout import Layout, Mesh
+from redist.layout.blocks import PLAIN
+from redist.layout.layout import unchecked_layout
+from redist.layout.mesh import boundaries, factored, is_chain
+from redist.layout.tiles import matching_dimensions
+from redist.ops import AllReduce, Concat, Exchange, Fill, Groups, Permute, Reshape, Scale, Split, Step
+
+
+def can_stay_pending(source: Layout, target: Layout) -> bool:
+    return source.reduce == target.reduce or {source.reduce, target.reduce} == {"sum", "mean"}
+
+
+def greedy_steps(source: Layout, target: Layout) -> list[Step]:
+    if 0 in source.shape:
+        return [Reshape(source, target)]
+    start, end = source, target
+    if source.mesh != target.mesh:
+        start, end = _on_one_mesh(source, target) or (source, target)
+    one_mesh = start.mesh == end.mesh
+    walk = _Walk(source, start)
+    staying = end.unreduced if one_mesh and start.unreduced and can_stay_pending(start, end) else ()
+    walk.all_reduce([axis for axis in start.unreduced if axis not in staying])
+    if one_mesh and start.shape == end.shape and _is_even(start) and _is_even(end):
+        walk.follow_rules(end.tensor_map)
+    elif {*start.mesh._order} == {*end.mesh._order}:
+        walk.gather_and_split(end, one_mesh)
+    else:
+        walk.take(Exchange, _pending(end, (), "sum"))
+    return walk.finish(end, target)
+
+
+def _is_even(layout: Layout) -> bool:
+    digits = layout.mesh._digits
+    for size, axes in zip(layout.shape, layout.tensor_map):
+        for axis in axes:
+            size, rest = divmod(size, digits[axis].size)
+            if rest:
+                return False
+    return not layout._cuts
+
+
+def _pending(layout: Layout, unreduced: tuple[str, ...], reduce: str) -> Layout:
+    return unchecked_layout(
+        layout.mesh, layout.shape, layout.tensor_map, unreduced, reduce, layout.uneven, layout._cuts
+    )
+
+
+def _on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout] | None:
+    """Both layouts on the coarsest mesh that refines both meshes, if there is one."""
+    strides = boundaries(source.mesh) | boundaries(target.mesh)
+    if source.mesh._order != target.mesh._order or not is_chain(strides):
+        return None
+    if any(end.uneven == "nested" and not _is_even(end) for end in (source, target)):
+        return None  # splitting an axis would move its cut points
+    mesh, _ = factored(source.mesh, strides)
+    return _on_mesh(source, mesh), _on_mesh(target, mesh)
+
+
+def _on_mesh(layout: Layout, mesh: Mesh) -> Layout:
+    parts = {
+        axis: [
+            name
+            for name, part in mesh._digits.items()
+            if part.size > 1 and stride <= part.stride < stride * size
+        ]
+        for axis, (stride, size) in layout.mesh._digits.items()
+    }
+    *tensor_map, unreduced = (
+        tuple([part for axis in axes for part in parts[axis]])
+        for axes in (*layout.tensor_map, layout.unreduced)
+    )
+    return unchecked_layout(
+        mesh, layout.shape, tuple(tensor_map), unreduced, layout.reduce, layout.uneven, layout._cuts
+    )
+
+
+class _Walk:
+    """The steps so far. `now` is the last one's result, spelt on the mesh that the rules work on."""
+
+    def __init__(self, source: Layout, start: Layout) -> None:
+        self.steps: list[Step] = []
+        self.last, self.now = source, start
+
+    def take(self, kind: type[Step], result: Layout, over: Sequence[str] = ()) -> None:
+        if kind is Split and self.steps and type(self.steps[-1]) is Split:
+            self.last = self.steps.pop().source
+        mesh = self.now.mesh
+        groups = [Groups(mesh, tuple([mesh._digits[axis] for axis in over]))] if over else []
+        self.steps.append(kind(self.last, result, *groups))
+        self.last = self.now = result
+
+    def all_reduce(self, axes: Sequence[str]) -> None:
+        now = self.now
+        if axes and now._count(axes) > 1:
+            self.take(
+                AllReduce, _pending(now, tuple([a for a in now.unreduced if a not in axes]), now.reduce), axes
+            )
+        elif axes:
+            self.now = _pending(now, tuple([a for a in now.unreduced if a not in axes]), now.reduce)
+
+    def follow_rules(self, goal: Sequence[tuple[str, ...]]) -> None:
+        now, mesh = self.now, self.now.mesh
+        tensor_map = list(now.tensor_map)
+        if 1 in mesh.sizes:
+            tensor_map, goal = (
+                [tuple(a for a in axes if now._count([a]) > 1) for axes in m] for m in (tensor_map, goal)
+            )
+        leaving, arriving = [], []
+        for has, wants in zip(tensor_map, goal):
+            settled = 0
+            while settled < len(has) and settled < len(wants) and has[settled] == wants[settled]:
+                settled += 1
+            leaving.append(has[settled:])
+            arriving.append(wants[settled:])
+        for axis, leaves, arrives in infer_moves(leaving, arriving, range(len(goal))):
+            if leaves is not None:
+                tensor_map[leaves] = tensor_map[leaves][:-1]
+            if arrives is not None:
+                tensor_map[arrives] += (axis,)
+            result = unchecked_layout(mesh, now.shape, tuple(tensor_map), now.unreduced, now.reduce)
+            if leaves is None:
+                self.take(Split, result)
+            else:
+                self.take(Concat if arrives is None else Permute, result, (axis,))
+
+    def gather_and_split(self, end: Layout, one_mesh: bool) -> None:
+        """Gather each dimension that is not cut as in `end`, reshape, and split."""
+        start = self.now
+        same = {
+            old[0]: new[0]
+            for old, new in matching_dimensions(start.shape, end.shape)
+            if one_mesh and len(old) == len(new) == 1 and _cut_alike(start, old[0], end, new[0])
+        }
+        kept = set(range(len(start.shape)))
+        for dim, axes in enumerate(start.tensor_map):
+            if dim not in same and start._count(axes) > 1:
+                kept.remove(dim)
+                self.take(Concat, _keeping(start, kept), axes)
+        end = _pending(end, start.unreduced, start.reduce)
+        if start.shape != end.shape:
+            self.take(Reshape, _keeping(end, same.values()))
+        if any(dim not in same.values() and end._count(axes) > 1 for dim, axes in enumerate(end.tensor_map)):
+            self.take(Split, end)
+
+    def finish(self, end: Layout, target: Layout) -> list[Step]:
+        if self.now.unreduced and self.now._terms > 1 and self.now.reduce != end.reduce:
+            self.take(Scale, _pending(self.now, self.now.unreduced, end.reduce))
+        if end.unreduced and end._terms > self.now._terms:
+            self.take(Fill, end)
+        if self.steps and self.last != target:
+            self.steps[-1] = self.steps[-1]._between(self.steps[-1].source, target)
+        return self.steps
+
+
+def _cut_alike(first: Layout, i: int, second: Layout, j: int) -> bool:
+    same_rule = first.uneven == second.uneven or (first._is_even(i) and second._is_even(j))
+    return same_rule and (first.tensor_map[i], first._cut(i)) == (second.tensor_map[j], second._cut(j))
+
+
+def _keeping(layout: Layout, dims: Collection[int]) -> Layout:
+    """The layout with only these dimensions cut."""
+    tensor_map = tuple(axes if dim in dims else () for dim, axes in enumerate(layout.tensor_map))
+    cuts = tuple(cut if dim in dims else PLAIN for dim, cut in enumerate(layout._cuts))
+    return unchecked_layout(
+        layout.mesh, layout.shape, tensor_map, layout.unreduced, layout.reduce, layout.uneven, cuts
+    )

@@ -1,0 +1,148 @@
+"""A plan: the steps from one layout to another, as an immutable value."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from redist import report, saved
+from redist.cost import Cluster, Cost, CostModel, cost_model, floor_seconds, step_cost, total_cost
+from redist.dtypes import ITEMSIZE
+from redist.dynamic import Sizes, bind_layout, with_layouts
+from redist.errors import RedistError, located, whole_number
+from redist.files import read_records
+from redist.infer.space import Space
+from redist.layout import Layout
+from redist.ops import Action, Step
+from redist.simulator.proof import verify_steps
+from redist.simulator.run import Shards, run_steps
+from redist.value import Value
+
+
+class Plan(Value):
+    """Made by `redist.plan`, `redist.greedy_plan` or `Plan.load`. Plans that do the same are equal.
+
+    `cluster` prices it. `ops` and `memory_limit` are what the search was asked for, and `complete` says
+    whether it tried all its candidates; all three are None if there was no search.
+    """
+
+    source: Layout
+    target: Layout
+    steps: tuple[Step, ...]
+    dtype: str
+    cluster: CostModel
+    name: str | None = None
+    ops: str | None = None
+    memory_limit: int | str | None = None
+    complete: bool | None = None
+    _sizes: Sizes | None = None
+
+    def __init__(self) -> None:
+        raise TypeError("make a Plan with redist.plan, redist.greedy_plan, Plan.load or Plan.from_dict")
+
+    @classmethod
+    def _made(
+        cls,
+        source: Layout,
+        target: Layout,
+        steps: tuple[Step, ...],
+        dtype: str,
+        cluster: CostModel,
+        **more: Any,
+    ) -> Plan:
+        plan = object.__new__(cls)
+        key = (source, target, dtype, steps)
+        plan.__dict__.update(
+            more, source=source, target=target, steps=steps, dtype=dtype, cluster=cluster, _key=key
+        )
+        return plan
+
+    def _replace(self, **changes: Any) -> Plan:
+        return Plan._made(**{field: getattr(self, field) for field in Plan.__annotations__} | changes)
+
+    @cached_property
+    def step_costs(self) -> tuple[Cost, ...]:
+        return tuple(step_cost(step, self.dtype, self.cluster) for step in self._typical.steps)
+
+    @cached_property
+    def cost(self) -> Cost:
+        """The modelled time, traffic and memory; for a dynamic plan, at its hints."""
+        return total_cost(self._typical.source, self.dtype, self.step_costs)
+
+    @cached_property
+    def floor(self) -> float:
+        """Seconds that no plan beats on this cluster; 0 under a cost function, of which nothing is known."""
+        if not isinstance(self.cluster, Cluster):
+            return 0.0
+        source, target = self._typical.source, self._typical.target
+        if source.shape != target.shape and 0 not in source.shape:
+            source, target = Space(source, target, ()).ends_in_one_view()
+        return floor_seconds(source, target, ITEMSIZE[self.dtype], self.cluster)
+
+    def priced_on(self, cluster: Any) -> Plan:
+        """The same steps, with the cost and floor of another cluster."""
+        return self._replace(cluster=cost_model(cluster))
+
+    def verify(self) -> None:
+        """Prove the plan right, or raise WrongPlanError naming the step, the rank and the region."""
+        typical = self._typical
+        verify_steps(typical.source, typical.target, typical.steps)
+
+    def program(self, rank: int) -> tuple[Action, ...]:
+        """What one rank does, step by step: what the simulator and the back ends run."""
+        rank = whole_number("rank", rank)
+        return tuple(step.action(rank) for step in self.steps)
+
+    def bind(self, sizes: Mapping[Any, int] | None = None, /, **more_sizes: int) -> Plan:
+        """A dynamic plan at real sizes, given by symbol or by name. Nothing is searched again."""
+        if self._sizes is None:
+            raise RedistError("the plan has no symbols to bind; its shape is already fixed")
+        return self._bound(self._sizes.exact({**(sizes or {}), **more_sizes}))
+
+    def _bound(self, value: Callable[[Any], Fraction]) -> Plan:
+        bind = partial(bind_layout, value=value)
+        steps = with_layouts(self.steps, bind)
+        return self._replace(source=bind(self.source), target=bind(self.target), steps=steps, _sizes=None)
+
+    @cached_property
+    def _typical(self) -> Plan:
+        return self if self._sizes is None else self._bound(self._sizes.typical())
+
+    def to_dict(self) -> dict[str, Any]:
+        return saved.plan_to_dict(self)
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> Plan:
+        """A saved plan, as it is: call `verify` to know that it is right."""
+        return cls._made(**saved.plan_fields(record))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(json.dumps(self.to_dict()) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plan:
+        records = list(read_records(path))
+        if len(records) != 1:
+            raise RedistError(f"{path}: the file holds {len(records)} plans; read each with Plan.from_dict")
+        with located(records[0][0]):
+            return cls.from_dict(records[0][1])
+
+    def __str__(self) -> str:
+        return report.plan_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Plan of {', '.join(step.op for step in self.steps) or 'no steps'}>"
+
+
+def simulate(plan: Plan, shards: Mapping[int, Any]) -> Shards:
+    """Run a plan on numpy arrays: the source's ranks' shards in, the target's out.
+
+    The result is a dict, whose attribute `bytes_moved` counts what the ranks sent each other.
+    """
+    plan.verify()
+    return run_steps(plan.source, plan.steps, plan.dtype, shards)

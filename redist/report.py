@@ -1,0 +1,74 @@
+"""A plan as a table."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from redist.cost import Cluster, step_cost, total_cost
+from redist.dtypes import ITEMSIZE
+from redist.infer.greedy import greedy_steps
+from redist.layout.notation import mesh_text, shape_text
+from redist.ops import Collective, Step
+from redist.text import bytes_text, printable, seconds_text, table
+
+if TYPE_CHECKING:
+    from redist.cost import Cost
+    from redist.plans import Plan
+
+
+def greedy_cost(plan: Plan) -> Cost:
+    source, target = plan._typical.source, plan._typical.target
+    costs = [step_cost(step, plan.dtype, plan.cluster) for step in greedy_steps(source, target)]
+    return total_cost(source, plan.dtype, costs)
+
+
+def result_text(step: Step) -> str:
+    """A step's result, with its shape and mesh only where they change."""
+    before, after = step.source, step.result
+    shape = f" of {shape_text(after.shape)}" if after.shape != before.shape else ""
+    return after._map_text() + shape + (f" on {mesh_text(after.mesh)}" if after.mesh != before.mesh else "")
+
+
+def operator_text(step: Step) -> str:
+    return f"{step.op} x{step._members}" if isinstance(step, Collective) else step.op
+
+
+def notes(plan: Plan) -> list[str]:
+    """What a reader must know beside the figures."""
+    typical, lines = plan._typical, []
+    ends = max(typical.source._largest_tile, typical.target._largest_tile) * ITEMSIZE[plan.dtype]
+    if plan.memory_limit == "auto" and plan.cost.tile_bytes > ends:
+        lines.append(
+            f"no plan found keeps to the ends' tile of {bytes_text(ends)}; this one's is the smallest found"
+        )
+    if plan.complete is False:
+        lines.append("the search stopped at its work limit; this is the best plan that it had found")
+    if plan._sizes:
+        lines.append(f"figures are for {', '.join(f'{name}={size}' for name, size in plan._sizes.hints)}")
+        lines += [f"{factor} must be divisible by {multiple}" for factor, multiple in plan._sizes.multiples]
+    return lines
+
+
+def plan_text(plan: Plan) -> str:
+    def figures(cost: Cost) -> list[str]:
+        return [seconds_text(cost.seconds), *map(bytes_text, (cost.bytes, cost.tile_bytes, cost.peak_bytes))]
+
+    cluster = plan.cluster.name if isinstance(plan.cluster, Cluster) else "a cost function"
+    rows = [
+        ["", "time", "sent", "tile", "peak", ""],
+        ["this plan", *figures(plan.cost), ""],
+        ["greedy plan", *figures(greedy_cost(plan)), ""],
+        ["floor", seconds_text(plan.floor), "", "", "", ""],
+        *([[""] * 6] if plan.steps else []),
+        *(
+            [f"{number} {operator_text(step)}", *figures(cost), result_text(step)]
+            for number, (step, cost) in enumerate(zip(plan.steps, plan.step_costs), 1)
+        ),
+    ]
+    head = [
+        f"{plan.name or 'Plan'}: {plan.dtype}, modelled on {cluster}",
+        f"from {plan.source}",
+        f"to   {plan.target}",
+    ]
+    foot = [printable(f"Note: {note}.") for note in notes(plan)]
+    return "\n".join([*map(printable, head), "", table(rows, right=range(1, 5)), *foot])

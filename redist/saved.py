@@ -1,0 +1,100 @@
+"""Plans as JSON objects, in format 1."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from redist.cost import Cluster, load_cluster
+from redist.cost.profiles import cluster_from_dict, cluster_to_dict
+from redist.dynamic import Sizes, StandIns, factors_of, symbol_names
+from redist.errors import RedistError, check_keys, listed, located, one_of, shown, whole_number
+from redist.layout import Layout
+from redist.layout.saved import layout_from_dict, layout_to_dict
+from redist.layout.symbols import as_size
+from redist.ops import OPERATOR_SETS, OPERATORS, Step
+from redist.problems import FORMAT, Problem, problem_from_dict, problem_to_dict
+
+if TYPE_CHECKING:
+    from redist.plans import Plan
+
+PLAN_KEYS = ("steps", "multiples", "cluster", "search")
+
+
+def plan_to_dict(plan: Plan) -> dict[str, Any]:
+    sizes = plan._sizes
+    hints = dict(sizes.hints) if sizes else None
+    record = {"format": FORMAT} | problem_to_dict(
+        Problem(plan.source, plan.target, plan.dtype, plan.name, hints)
+    )
+    if sizes:
+        record["multiples"] = {str(factor): multiple for factor, multiple in sizes.multiples}
+    if isinstance(plan.cluster, Cluster):
+        record["cluster"] = cluster_to_dict(plan.cluster)
+    if plan.ops:
+        record["search"] = {"ops": plan.ops, "memory_limit": plan.memory_limit, "complete": plan.complete}
+    record["steps"] = [
+        {"op": step.op, "result": layout_to_dict(step.result, plan.source.shape), **step._saved()}
+        for step in plan.steps
+    ]
+    return record
+
+
+def plan_fields(record: Mapping[str, Any]) -> dict[str, Any]:
+    problem = problem_from_dict(record, PLAN_KEYS)
+    if "steps" not in record:
+        raise RedistError("the key 'steps' is missing: this is a problem, not a plan; plan it first")
+    with located("cluster"):
+        cluster = cluster_from_dict(record["cluster"]) if "cluster" in record else load_cluster("h100")
+    with located("search"):
+        search = _search(record["search"]) if "search" in record else {}
+    return search | {
+        "source": problem.source,
+        "target": problem.target,
+        "dtype": problem.dtype,
+        "name": problem.name,
+        "cluster": cluster,
+        "steps": steps_from_list(problem.source, record["steps"], record["shape"]),
+        "_sizes": _sizes(problem, record.get("multiples")) if problem.source._is_dynamic else None,
+    }
+
+
+def steps_from_list(source: Layout, records: Any, shape: Any) -> tuple[Step, ...]:
+    """Steps from their records; `shape` is that of a result that names none."""
+    steps: list[Step] = []
+    for number, record in enumerate(listed("steps", records), 1):
+        with located(f"step {number}"):
+            check_keys(
+                record, ("op", "result"), [key for kind in OPERATORS.values() for key in kind._saved_keys]
+            )
+            kind = OPERATORS[one_of("op", record["op"], OPERATORS)]
+            check_keys(record, ("op", "result"), kind._saved_keys)
+            with located("result"):
+                result = layout_from_dict(record["result"], shape)
+                for name in symbol_names([result]):
+                    one_of("symbol", name, symbol_names([source]))
+            wiring = {key: record[key] for key in kind._saved_keys if key in record}
+            steps.append(kind._load(steps[-1].result if steps else source, result, wiring))
+    return tuple(steps)
+
+
+def _search(record: Any) -> dict[str, Any]:
+    check_keys(record, ("ops", "memory_limit", "complete"))
+    one_of("operator set", record["ops"], OPERATOR_SETS)
+    if record["memory_limit"] not in (None, "auto"):
+        whole_number("memory_limit", record["memory_limit"])
+    if not isinstance(record["complete"], bool):
+        raise RedistError(f"complete must be true or false, not {shown(record['complete'])}")
+    return dict(record)
+
+
+def _sizes(problem: Problem, multiples: Any) -> Sizes:
+    sizes = StandIns(problem.source, problem.target, problem.hints or {}).sizes
+    if multiples is None:
+        return sizes
+    with located("multiples"):
+        factors = [str(f) for end in problem[:2] for size in end.shape for f in factors_of(size)[1]]
+        check_keys(multiples, (), factors)
+        return sizes._replace(
+            multiples=tuple((as_size(f), whole_number(f, n, 1)) for f, n in multiples.items())
+        )

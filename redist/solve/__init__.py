@@ -1,0 +1,1 @@
+"""Chooses: grows a graph of candidate steps, in which OR-Tools finds the cheapest path."""

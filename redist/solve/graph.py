@@ -1,0 +1,59 @@
+"""The candidate graph, and the min-cost flow that chooses a path through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from redist.ops import Step
+
+_RESOLUTION = 2**38  # integer cost units in the dearest path that matters
+
+
+@dataclass(slots=True, eq=False)
+class Arc:
+    """A way from one node to another. Until it is `priced`, `seconds` is an optimistic estimate."""
+
+    tail: Hashable
+    head: Hashable
+    seconds: float
+    build: Callable[[], Sequence[Step]]
+    priced: bool = True
+    tie_break: int = 4  # at equal cost fewer steps win, and named collectives over exchanges
+
+
+class Graph:
+    def __init__(self, source: Hashable, sink: Hashable) -> None:
+        self.arcs: list[Arc] = []
+        self._nodes = {source: 0, sink: 1}
+        self._ends: list[int] = []
+
+    def add(self, arc: Arc) -> None:
+        nodes = self._nodes
+        self.arcs.append(arc)
+        self._ends += nodes.setdefault(arc.tail, len(nodes)), nodes.setdefault(arc.head, len(nodes))
+
+    def cheapest_path(self, scale: float) -> list[Arc]:
+        """The arcs that carry one unit of flow from source to sink; `scale` is the cost of some path."""
+        from ortools.graph.python.min_cost_flow import SimpleMinCostFlow
+
+        unit = (scale or 1.0) / _RESOLUTION
+        costs = [int(min(arc.seconds / unit, 2 * _RESOLUTION)) + 16 * arc.tie_break for arc in self.arcs]
+        ends = np.array(self._ends, np.int32)
+        flow = SimpleMinCostFlow()
+        numbers = flow.add_arcs_with_capacity_and_unit_cost(
+            ends[::2], ends[1::2], np.ones(len(costs), np.int64), np.array(costs, np.int64)
+        )
+        flow.set_node_supply(0, 1)
+        flow.set_node_supply(1, -1)
+        status = flow.solve()
+        if status != flow.OPTIMAL:
+            raise RuntimeError(f"OR-Tools' min-cost flow ended with {status}")
+        leaving = {self._ends[2 * number]: number for number in np.flatnonzero(flow.flows(numbers)).tolist()}
+        path, node = [], 0
+        while node != 1:
+            path.append(self.arcs[leaving[node]])
+            node = self._ends[2 * leaving[node] + 1]
+        return path
