@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
 
 from redist.cost.traffic import GroupTraffic, PairTraffic, Traffic
 
@@ -45,17 +46,22 @@ class Cluster:
         bandwidths, latencies = zip(*((level.bandwidth, level.latency) for level in self.levels))
         return Limits(bandwidths, latencies, self.per_peer, 1.0)
 
-    def seconds(self, traffic: Traffic | None) -> float:
-        """Start-up, plus the time of the busiest link."""
+    def seconds(
+        self, traffic: Traffic | None, *, maximum: Callable[..., Any] = max, minimum: Callable[..., Any] = min
+    ) -> Any:
+        """Start-up, plus the time of the busiest link.
+
+        Bytes, bandwidths and latencies may be symbols, given sympy's `Max` and `Min`. Both are called
+        with two or more arguments. A load on a level that is not used must be a plain 0.
+        """
         if traffic is None:
             return 0.0
         loads, peers = _as_pairs(traffic) if isinstance(traffic, GroupTraffic) else traffic
-        used = [(level, load) for level, load in zip(self.levels, loads) if load]
+        used = [(level, load) for level, load in zip(self.levels, loads) if load != 0]
         if not used:
             return 0.0
-        return (
-            used[-1][0].latency + self.per_peer * peers + max(load / level.bandwidth for level, load in used)
-        )
+        wire = reduce(maximum, [load / level.bandwidth for level, load in used])
+        return used[-1][0].latency + self.per_peer * peers + wire
 
 
 def _as_pairs(traffic: GroupTraffic) -> PairTraffic:
@@ -68,4 +74,6 @@ def _as_pairs(traffic: GroupTraffic) -> PairTraffic:
         ]
         for spread in traffic.spreads
     ]
-    return PairTraffic(tuple(whole * max(level) for level in zip(*shares)), traffic.spreads[0][-1] - 1)
+    return PairTraffic(
+        tuple(whole * max(level) if any(level) else 0 for level in zip(*shares)), traffic.spreads[0][-1] - 1
+    )

@@ -24,7 +24,7 @@ def load_cluster(cluster: str | os.PathLike[str] | Cluster) -> Cluster:
     """A shipped profile by name, or the one in a TOML file."""
     if isinstance(cluster, Cluster):
         return cluster
-    if cluster in ("h100", "reference"):
+    if cluster in ("h100", "loopback", "reference"):
         return _shipped(cluster)
     return cluster_from_dict(tomllib.loads(read_text(cluster)))
 
