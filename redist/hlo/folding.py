@@ -1,0 +1,94 @@
+"""The small integers that each device derives from its id and from constants, such as slice offsets."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from redist.errors import RedistError
+from redist.hlo import kernels, sharding
+from redist.hlo.groups import World
+from redist.hlo.module import Array, Computation, Instruction, Module, bodies
+from redist.hlo.opcodes import DEVICE_IDS, ELEMENTWISE
+
+MAX_DEPTH = 100
+_FOLDED = ELEMENTWISE | {"bitcast", "constant", "dynamic-slice", "iota", "reshape", "slice", *DEVICE_IDS}
+_INTEGERS = {"pred", *(f"{sign}{bits}" for sign in "su" for bits in (8, 16, 32, 64))}
+
+
+@dataclass(frozen=True, eq=False)
+class Folded:
+    """A value for each device, or one for all. Compared by identity, to key caches."""
+
+    values: tuple[np.ndarray, ...]
+
+
+ELIDED = Folded(())  # fixed at compile time, but the text leaves out a table that it needs
+
+
+class Folder:
+    """Sees through calls and fusions, where a computation has only one caller."""
+
+    def __init__(self, module: Module, world: World) -> None:
+        self.module, self.world = module, world
+        callers = defaultdict(list)
+        for instruction in module.instructions():
+            for name in instruction.callees:
+                callers[module.computations[name]].append(instruction)
+        self.caller: dict[Computation, Instruction] = {
+            computation: found[0]
+            for computation, found in callers.items()
+            if len(found) == 1
+            and found[0].opcode in ("call", "fusion")
+            and bodies(module, found[0]) == [computation]
+        }
+        self._alias = {caller: computation.root for computation, caller in self.caller.items()}
+        for computation, caller in self.caller.items():
+            self._alias.update(zip(computation.parameters, caller.operands))
+        self._of_instruction: dict[Instruction, Folded | None] = {}
+        self._of_expression: dict[Any, Folded | None] = {}  # layers repeat their arithmetic
+
+    def value(self, instruction: Instruction, depth: int = 0) -> Folded | None:
+        shape = instruction.shape
+        if not isinstance(shape, Array) or shape.dtype not in _INTEGERS or depth > MAX_DEPTH:
+            return None
+        if instruction not in self._of_instruction:
+            plain = "unreduced" not in instruction.attributes.get("sharding", "")
+            known = plain and shape.size <= max(self.world.size, 64) and not sharding.is_tagged(instruction)
+            self._of_instruction[instruction] = self._fold(instruction, depth) if known else None
+        return self._of_instruction[instruction]
+
+    def _fold(self, instruction: Instruction, depth: int) -> Folded | None:
+        opcode = instruction.opcode
+        if instruction in self._alias:
+            return self.value(self._alias[instruction], depth + 1)
+        if opcode not in _FOLDED or (instruction.operands and instruction.array.size > 1):
+            return None
+        operands = []
+        for operand in instruction.operands:
+            if (folded := self.value(operand, depth + 1)) is None:
+                return None
+            operands.append(folded)
+        if ELIDED in operands or kernels.is_elided(instruction):
+            return ELIDED
+        settings = tuple(item for item in instruction.attributes.items() if item[0] != "metadata")
+        key = (opcode, instruction.shape, instruction.literal, settings, *operands)
+        if key not in self._of_expression:
+            self._of_expression[key] = self._compute(instruction, operands)
+        return self._of_expression[key]
+
+    def _compute(self, instruction: Instruction, operands: list[Folded]) -> Folded | None:
+        if instruction.opcode in DEVICE_IDS:
+            return Folded(tuple(np.array(n, np.uint32) for n in self.world.ids(instruction.opcode)))
+        try:
+            return Folded(
+                tuple(
+                    kernels.compute(instruction, [o.values[device % len(o.values)] for o in operands])
+                    for device in range(max([len(operand.values) for operand in operands], default=1))
+                )
+            )
+        except RedistError:  # what the interpreter cannot run is simply not known
+            return None

@@ -1,0 +1,262 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import redist
+from redist import hlo
+from redist.errors import RedistError
+from tests.hlo import xla
+
+MANUAL = ("manual_collectives", "scan_layers", "shard_map_replicated")
+MESH = "mesh['x'=2,'y'=2,'z'=2]"
+
+
+def collectives(module):
+    return [entry.opcode for entry in hlo.audit(module).collectives]
+
+
+def check_values(text, run=hlo.evaluate, **options):
+    """Partition, then compare the devices' results with those of XLA on one device, without shardings."""
+    module = hlo.partition(text, **options)
+    plain, count = hlo.parse(text), int(module.attributes["num_partitions"])
+    for row in plain.instructions():
+        row.attributes.pop("sharding", None)
+        if row.target:
+            row.opcode, row.attributes = "copy", {}
+    whole = xla.whole_arguments(text)
+    [expected] = xla.run(str(plain), [whole])[0]
+    results = run(str(module), xla.shards(str(module), whole, count))
+    placed = xla.placement(module.entry.root.attributes["sharding"], expected.shape, count)
+    terms = {}
+    for device, (box, term) in placed.items():
+        result = np.reshape(results[device], expected[box].shape)
+        np.testing.assert_array_equal(terms.setdefault((term, str(box)), (box, result))[1], result)
+    total = np.zeros(expected.shape)
+    for box, result in terms.values():
+        total[box] += result
+    np.testing.assert_allclose(total, expected, rtol=1e-5, atol=1e-5)
+    return module
+
+
+@pytest.mark.parametrize("name", [name for name in xla.NAMES if not name.startswith(MANUAL)])
+def test_the_samples_give_xlas_values(name):
+    text = xla.sample(name, "before")
+    arguments = xla.shards(text, xla.whole_arguments(text))
+    expected, printed = xla.run(text, arguments), str(hlo.partition(text))
+    xla.assert_same(hlo.evaluate(printed, arguments), expected)
+    xla.assert_same(xla.run_per_device(printed, arguments), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("megatron_mlp", ["all-reduce"]),
+        ("attention_heads_gspmd", ["all-reduce"]),
+        ("fsdp_matmul", ["all-gather"]),
+        ("unreduced_output", []),
+    ],
+)
+def test_the_textbook_schemes_are_found(name, expected):
+    assert collectives(hlo.partition(xla.sample(name, "before"))) == expected
+
+
+@pytest.mark.parametrize("name", ["full_rematerialization", "full_rematerialization_gspmd"])
+def test_no_device_ever_holds_the_whole_tensor(name):
+    assert (
+        max(row.shape.size for row in hlo.partition(xla.sample(name, "before")).instructions()) == 8 * 16 // 2
+    )
+
+
+def test_a_sharding_call_on_one_device():
+    body = """a = f32[1,1] parameter(0)
+        s = f32[1,1] custom-call(a), custom_call_target="Sharding", sharding={replicated}
+        r = f32[] reshape(s)"""
+    module = check_values(xla.program(body, ""), xla.run)
+    assert (xla.opcodes(module), module.attributes) == (["parameter", "reshape"], {"num_partitions": "1"})
+
+
+def test_a_dot_follows_its_free_dimension():
+    body = """W = bf16[3,12288,320,128] parameter(0), sharding={devices=[1,1,2,1]0,1}
+        x = bf16[1,1024,12288] parameter(1), sharding={replicated}
+        dot = bf16[3,320,128,1,1024] dot(W, x), lhs_contracting_dims={1}, rhs_contracting_dims={2}
+        T = bf16[3,320,128,1,1024] parameter(2), sharding={devices=[1,2,1,1,1]0,1}
+        r = bf16[3,320,128,1,1024] add(dot, T)"""
+    text = xla.program(body, "")
+    [dot] = [row for row in hlo.propagate(text).instructions() if row.opcode == "dot"]
+    assert xla.grid(dot.attributes["sharding"]) == xla.grid("{devices=[1,2,1,1,1]0,1}")
+    assert xla.opcodes(hlo.partition(text)) == ["parameter"] * 3 + ["dot", "add"]
+
+
+def matmuls(batch, width):
+    return xla.program(
+        f"""x = f32[{batch},{width}] parameter(0), sharding={{devices=[8,1]<=[8]}}
+        w = f32[{width},{width}] parameter(1), sharding={{devices=[1,8]<=[8]}}
+        y = f32[{batch},{width}] dot(x, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}""",
+        "",
+    )
+
+
+def test_cost_decides_which_operand_travels():
+    for batch, width, gathered in ((65536, 256, [256, 256]), (64, 8192, [64, 8192])):
+        [entry] = hlo.audit(hlo.partition(matmuls(batch, width))).collectives
+        assert (entry.opcode, entry.result_shapes) == ("all-gather", [gathered])
+
+
+def test_partial_sums_are_added_before_they_are_reduced():
+    body = """x = f32[8,64] parameter(0), sharding={devices=[1,8]<=[8]}
+        w = f32[64,8] parameter(1)
+        v = f32[64,8] parameter(2)
+        p = f32[8,8] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+        q = f32[8,8] dot(x, v), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+        s = f32[8,8] add(p, q)
+        r = f32[8,8] tanh(s), sharding={replicated}"""
+    text = xla.program(body, "")
+    assert collectives(check_values(text)) == ["all-reduce"]
+    shardings = {row.name: row.attributes["sharding"] for row in hlo.propagate(text).entry.instructions}
+    assert (shardings["p"], shardings["w"]) == ("{unreduced}", "{devices=[8,1]<=[8]}")
+
+
+@pytest.mark.parametrize(
+    ("start", "reducer", "reduces"),
+    [("0", "sum", True), ("3", "sum", False), ("-0.5", "max", True), ("1", "product", True)],
+)
+def test_a_reduction_counts_its_initial_value_once(start, reducer, reduces):
+    body = f"""x = f32[2,4096] parameter(0), sharding={{devices=[1,8]<=[8]}}
+        c = f32[] constant({start})
+        r = f32[2] reduce(x, c), dimensions={{1}}, to_apply={reducer}, sharding={{replicated}}"""
+    assert (collectives(check_values(xla.program(body, ""))) == ["all-reduce"]) == reduces
+
+
+@pytest.mark.parametrize(
+    ("annotation", "moves"),
+    [
+        ("{mesh['x'=2,'y'=4], [{'x'}, {?}]}", False),
+        ('{devices=[2,1,4]<=[8] last_tile_dim_replicate}, backend_config="unspecified_dims=[1]"', False),
+        ("{mesh['x'=2,'y'=4], [{'x'}, {}]}", True),
+        ("{mesh['x'=2,'y'=4], [{'x'}, {?}], replicated={'y'}}", True),
+    ],
+)
+def test_only_open_dimensions_take_more_axes(annotation, moves):
+    body = f"""a = f32[8,8] parameter(0), sharding={{devices=[2,4]<=[8]}}
+        s = f32[8,8] custom-call(a), custom_call_target="Sharding", sharding={annotation}
+        r = f32[8,8] tanh(s)"""
+    assert bool(collectives(check_values(xla.program(body, "")))) == moves
+
+
+def test_tuples_and_a_callee_used_under_two_shardings():
+    before = "f { a = f32[8,8] parameter(0) b = f32[8,8] tanh(a) t = (f32[8,8]) tuple(b) }"
+    body = """p = (f32[8,8], f32[8,8]) parameter(0), sharding={{devices=[8,1]<=[8]}, {devices=[1,8]<=[8]}}
+        a = f32[8,8] get-tuple-element(p), index=0
+        b = f32[8,8] get-tuple-element(p), index=1
+        c = (f32[8,8]) call(a), to_apply=f
+        d = (f32[8,8]) call(b), to_apply=f
+        t = ((f32[8,8]), (f32[8,8])) tuple(c, d)"""
+    module, whole = (
+        hlo.partition(xla.program(body, "", before)),
+        np.arange(64, dtype=np.float32).reshape(8, 8) / 64,
+    )
+    tiles = [(whole[[n]], whole[:, [n]]) for n in range(8)]
+    xla.assert_same(hlo.evaluate(module, [[pair] for pair in tiles]), [tuple(map(np.tanh, t)) for t in tiles])
+    assert not collectives(module) and xla.canonical(str(module))
+
+
+@st.composite
+def shardings(draw, rank, unreduced=False):
+    roles = {axis: draw(st.integers(-1 - unreduced, rank - 1)) for axis in draw(st.permutations("xyz"))}
+    pending, _, *dims = ([repr(axis) for axis in roles if roles[axis] == n] for n in range(-2, rank))
+    pending, *dims = ("{" + ",".join(axes) + "}" for axes in [sorted(pending), *dims])
+    order = draw(st.sampled_from(["", "", "", ", device_ids=(3,1,4,0,5,2,6,7)"]))
+    return f"{{{MESH}{order}, [{', '.join(dims)}], unreduced={pending}}}"
+
+
+@settings(max_examples=60)
+@given(shardings(3, True), shardings(3, True), st.sampled_from([8, 4096]))
+def test_any_reshard_lowers_to_hlo_that_keeps_the_values(source, target, size):
+    body = f"""a = s32[8,8,{size}] parameter(0), sharding={source}
+        b = s32[8,8,{size}] custom-call(a), custom_call_target="Sharding", sharding={target}"""
+    module, shape = hlo.partition(xla.program(body, "")), (8, 8, size)
+    terms = np.random.default_rng(0).integers(-99, 99, (8, *shape), np.int32)
+    before, after = xla.placement(source, shape), xla.placement(target, shape)
+    results = hlo.evaluate(module, [[terms[before[d][1]][before[d][0]]] for d in range(8)])
+    held = np.zeros((8, *shape), np.int32)
+    for device, (box, term) in after.items():
+        held[term][box] = results[device]
+    assert all((held[term][box] == results[device]).all() for device, (box, term) in after.items())
+    assert (held.sum(0) == terms[: len({term for _, term in before.values()})].sum(0)).all()
+
+
+@settings(max_examples=15)
+@given(st.data())
+def test_random_programs_keep_their_values(data):
+    steps = [
+        "v{n} = f32[8,16] add({a}, {b})",
+        "v{n} = f32[8,16] maximum({a}, {b})",
+        "t{n} = f32[16,8] transpose({a}), dimensions={{1,0}} v{n} = f32[8,16] reshape(t{n})",
+        "t{n} = f32[2,4,1,16] reshape({a}) v{n} = f32[8,16] reshape(t{n})",
+        "t{n} = f32[16] reduce({a}, zero), dimensions={{0}}, to_apply=sum\n"
+        "v{n} = f32[8,16] broadcast(t{n}), dimensions={{1}}",
+        "t{n} = f32[8] reduce({a}, zero), dimensions={{1}}, to_apply=min\n"
+        "v{n} = f32[8,16] broadcast(t{n}), dimensions={{0}}",
+        "t{n} = f32[8,8] dot({a}, {b}), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}\n"
+        "v{n} = f32[8,16] dot(t{n}, v0), lhs_contracting_dims={{0}}, rhs_contracting_dims={{0}}",
+    ]
+    rows = ["v0 = f32[8,16] parameter(0)", "v1 = f32[8,16] parameter(1)"]
+    for n in range(2, 6):
+        rows.append(
+            data.draw(st.sampled_from(steps)).format(
+                n=n, a=f"v{n - 1}", b=f"v{data.draw(st.integers(0, n - 1))}"
+            )
+        )
+    rows = [row + f", sharding={data.draw(shardings(2))}" * data.draw(st.booleans()) for row in rows]
+    check_values(
+        xla.program("\n".join(["zero = f32[] constant(0)", *rows]), ""), xla.run_per_device, devices=8
+    )
+
+
+def test_the_choice_is_the_cheapest_of_all_shardings():
+    """With the two ends fixed, an elementwise operation costs the two reshards around it."""
+    mesh, shape = redist.Mesh({"x": 2, "y": 4}), (4096, 4096)
+    ends = [redist.Layout(mesh, shape, tensor_map) for tensor_map in (["x", "y"], [("y", "x"), None])]
+    maps = [
+        [axes[:cut], axes[cut:]]
+        for n in range(3)
+        for axes in itertools.permutations("xy", n)
+        for cut in range(n + 1)
+    ]
+    least = min(
+        sum(
+            redist.plan(*pair, dtype=dtype, ops="portable", cluster="h100").cost.seconds
+            for *pair, dtype in legs
+        )
+        for middle in (redist.Layout(mesh, shape, tensor_map) for tensor_map in maps)
+        for legs in [[(ends[0], middle, "float32"), (middle, ends[1], "bfloat16")]]
+    )
+    body = f"""a = f32[4096,4096] parameter(0), sharding={hlo.to_sharding(ends[0])}
+        b = bf16[4096,4096] convert(a), sharding={hlo.to_sharding(ends[1])}"""
+    assert hlo.audit(hlo.partition(xla.program(body, ""))).seconds == pytest.approx(least)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (xla.sample("scan_layers", "before"), r"line \d+, column 3: %while.*: cannot partition while"),
+        (
+            xla.sample("manual_collectives", "before"),
+            "cannot partition custom-call xla.sdy.GlobalToLocalShape",
+        ),
+        (xla.sample("megatron_mlp", "after"), "compiled already"),
+        (xla.program("a = f32[9] parameter(0), sharding={devices=[2]0,1}", ""), r"of f32\[9\] evenly in 2"),
+        (xla.program("a = f32[8] parameter(0), sharding={maximal device=1}", ""), "not over all 2 devices"),
+        (
+            xla.program("a = f32[8] parameter(0) b = f32[8] reverse(a), dimensions={0}", ""),
+            "partition reverse",
+        ),
+    ],
+    ids=["while", "shard_map", "compiled", "uneven", "maximal", "reverse"],
+)
+def test_the_rest_is_refused_by_name(text, message):
+    with pytest.raises(RedistError, match=message):
+        hlo.partition(text)
