@@ -1,0 +1,214 @@
+"""Conversion between a Layout and a DeviceMesh with placements."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from redist.errors import RedistError, listed, shown
+from redist.layout import Layout, Mesh
+from redist.layout.layout import checked_shape
+from redist.torch.strides import Stride, axis_order, guessed_factors, held_runs, joined, segments_and_cuts
+
+REDUCE_OPS = {
+    "sum": "sum",
+    "mean": "avg",
+    "max": "max",
+    "min": "min",
+    "prod": "product",
+    "and": "band",
+    "or": "bor",
+}
+REDUCTIONS = {theirs: ours for ours, theirs in REDUCE_OPS.items()}
+
+
+def layout_of(dtensor: DTensor) -> Layout:
+    """The layout that a DTensor has."""
+    return to_layout(*spelling_of(dtensor), dtensor.shape)
+
+
+def to_layout(
+    device_mesh: DeviceMesh | Mesh, placements: Sequence[Placement], shape: Iterable[int]
+) -> Layout:
+    """The layout of a tensor of global `shape`. With a `redist.Mesh`, no process group is needed."""
+    nested = nested_layout(device_mesh, placements, shape)
+    if any(len(axes) > 1 and not nested._is_even(dim) for dim, axes in enumerate(nested.tensor_map)):
+        return nested
+    return nested_layout(nested.mesh, placements, nested.shape, uneven="ceil")
+
+
+def to_device_mesh(mesh: Mesh, device_type: str) -> DeviceMesh:
+    """A new DeviceMesh with the same axes and ranks. As with any DeviceMesh, all ranks must call."""
+    if not isinstance(mesh, Mesh):
+        raise RedistError(f"mesh must be a redist.Mesh, such as layout.mesh, not {shown(mesh)}")
+    ranks = torch.tensor(mesh.ranks, device="cpu").reshape(mesh.sizes)
+    return DeviceMesh(device_type, ranks, mesh_dim_names=mesh.names)
+
+
+def to_placements(layout: Layout) -> tuple[Placement, ...]:
+    """A placement for each axis of the layout's mesh."""
+    if not isinstance(layout, Layout):
+        raise RedistError(f"layout must be a redist.Layout, not {shown(layout)}")
+    placements: dict[str, Placement] = {axis: Replicate() for axis in layout.mesh.names}
+    placements |= {axis: Partial(REDUCE_OPS[layout.reduce]) for axis in layout.unreduced}
+    for dim in range(len(layout.shape)):
+        placements |= {stride.axis: _shard(dim, stride.factor) for stride in _strides_of(layout, dim)}
+    return tuple(placements.values())
+
+
+def spelling_of(dtensor: DTensor) -> tuple[DeviceMesh, tuple[Placement, ...]]:
+    """A DTensor's mesh and placements, with any shard order that it keeps apart written into them."""
+    if not isinstance(dtensor, DTensor):
+        raise RedistError(
+            f"expected a DTensor, not a {type(dtensor).__name__}; for plain tensors use redist.torch.run"
+        )
+    spec = dtensor._spec
+    if spec.shard_order and not spec.is_default_device_order(spec.shard_order):
+        return spec.mesh, spec._convert_shard_order_to_StridedShard(
+            spec.shard_order, spec.placements, spec.mesh
+        )
+    return spec.mesh, spec.placements
+
+
+def checked_placements(placements: Any, axes: int, dimensions: int) -> tuple[Placement, ...]:
+    """The placements, with dimensions counted from the front."""
+    given = listed("placements", placements)
+    if len(given) != axes:
+        raise RedistError(
+            f"there are {len(given)} placements, but the mesh has {axes} dimensions; give one each"
+        )
+    checked = []
+    for placement in given:
+        if type(placement) in (Shard, _StridedShard):
+            if not -dimensions <= placement.dim < dimensions:
+                raise RedistError(f"{placement!r} names no dimension of a tensor that has {dimensions}")
+            if placement.dim < 0:
+                placement = _shard(placement.dim + dimensions, _factor(placement))
+        elif not isinstance(placement, Replicate | Partial):
+            raise _refusal(placement)
+        checked.append(placement)
+    return tuple(checked)
+
+
+def nested_layout(
+    device_mesh: DeviceMesh | Mesh, placements: Any, shape: Iterable[int], uneven: str = "nested"
+) -> Layout:
+    """`to_layout`, under DTensor's rule for uneven sizes even where the default rule cuts alike."""
+    mesh, shape = _as_mesh(device_mesh), checked_shape(shape)
+    strides: list[list[Stride]] = [[] for _ in shape]
+    partials: dict[str, Partial] = {}
+    for axis, size, placement in zip(
+        mesh.names, mesh.sizes, checked_placements(placements, len(mesh.names), len(shape))
+    ):
+        if isinstance(placement, Shard | _StridedShard):
+            strides[placement.dim].append(Stride(axis, size, _factor(placement) if size > 1 else 1))
+        elif isinstance(placement, Partial):
+            partials[axis] = placement
+    tensor_map, segments, cuts = [], {}, {}
+    for dim, (length, cutters) in enumerate(zip(shape, strides)):
+        order = axis_order(cutters)
+        tensor_map.append([stride.axis for stride in order or cutters])
+        if order is None and length:
+            blocks = held_runs(length, cutters)
+            segments[dim], points = segments_and_cuts(blocks)
+            if points != _even_points(segments[dim], len(blocks)):
+                cuts[dim] = points
+    reduce = _reduction(list(partials.values()))
+    return Layout(
+        mesh,
+        shape,
+        tensor_map,
+        unreduced=list(partials),
+        reduce=reduce,
+        uneven=uneven,
+        segments=segments,
+        cuts=cuts,
+    )
+
+
+def is_convertible(placement: Placement) -> bool:
+    """False for a pending reduction that a Layout has no name for."""
+    return not isinstance(placement, Partial) or (
+        type(placement) is Partial and placement.reduce_op in REDUCTIONS
+    )
+
+
+def _even_points(segments: Sequence[int], blocks: int) -> list[float]:
+    starts = itertools.accumulate(segments, initial=0)
+    return [
+        start + size * block / blocks for start, size in zip(starts, segments) for block in range(1, blocks)
+    ]
+
+
+def _as_mesh(device_mesh: DeviceMesh | Mesh) -> Mesh:
+    if isinstance(device_mesh, Mesh):
+        return device_mesh
+    if not isinstance(device_mesh, DeviceMesh):
+        raise RedistError(f"device_mesh must be a DeviceMesh, not {shown(device_mesh)}")
+    names = device_mesh.mesh_dim_names or [f"dim{dim}" for dim in range(device_mesh.ndim)]
+    return Mesh(dict(zip(names, device_mesh.shape)), device_mesh.mesh.flatten().tolist())
+
+
+def _reduction(partials: Sequence[Partial]) -> str:
+    for partial in partials:
+        if not is_convertible(partial):
+            raise _refusal(partial)
+        if partial != partials[0]:
+            raise RedistError(
+                f"{partials[0]!r} with {partial!r} cannot be converted, as a layout has one kind of pending "
+                "reduction; make one of them Replicate() first"
+            )
+    return REDUCTIONS[partials[0].reduce_op] if partials else "sum"
+
+
+def _refusal(placement: Any) -> RedistError:
+    return RedistError(
+        f"the placement {shown(placement)} cannot be converted; use Shard, _StridedShard, Replicate, "
+        f"or Partial with one of {', '.join(REDUCTIONS)}"
+    )
+
+
+def _factor(placement: Shard | _StridedShard) -> int:
+    factor = int(getattr(placement, "split_factor", 1))
+    if factor < 1:
+        raise RedistError(f"{placement!r} needs a split_factor of at least 1")
+    return factor
+
+
+def _shard(dim: int, factor: int) -> Placement:
+    return Shard(dim) if factor == 1 else _StridedShard(dim, split_factor=factor)
+
+
+def _strides_of(layout: Layout, dim: int) -> list[Stride]:
+    """Factors under which DTensor cuts a dimension as the layout does."""
+    order, size_of = layout.tensor_map[dim], layout.mesh.axes
+    axes = [axis for axis in layout.mesh.names if axis in order]
+    sizes = [size_of[axis] for axis in axes]
+    numbers = np.arange(math.prod(sizes)).reshape([size_of[axis] for axis in order])
+    blocks = [
+        layout._blocks[dim].intervals(block) for block in numbers.transpose([*map(order.index, axes)]).flat
+    ]
+    reordering = [
+        math.prod(size_of[major] for major in order[: order.index(axis)] if major in axes[place:])
+        for place, axis in enumerate(axes)
+    ]
+    cut = layout._cut(dim)
+    repeated = [factor * max(1, len(cut.segments)) for factor in reordering]
+    for factors in (reordering, repeated, guessed_factors(blocks, sizes)):
+        strides = list(map(Stride, axes, sizes, factors))
+        if [*map(joined, held_runs(layout.shape[dim], strides))] == [*map(joined, blocks)]:
+            return strides
+    options = {"segments": cut.segments, "cuts": cut.points, "align": cut.align > 1}
+    cause = " and ".join(name for name, given in options.items() if given) or f"uneven={layout.uneven!r}"
+    raise RedistError(
+        f"no placements cut dimension {dim} as the layout does with its {cause}; "
+        "DTensor cuts as uneven='nested' does, and redist.torch.run takes any layout"
+    )
