@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -19,7 +20,7 @@ from redist.ops import OPERATOR_SETS, Fill, Reshape, Split, Step
 from redist.plans import Plan
 from redist.problems import check_problem
 from redist.simulator.proof import verify_steps
-from redist.solve.search import Request, Search
+from redist.solve.search import Found, Request, Search
 from redist.text import bytes_text, parse_size
 
 
@@ -133,10 +134,8 @@ def cheapest_steps(request: Request, limit: int | str | None) -> tuple[list[Step
     return found.steps, found.complete
 
 
-def _local_steps(request: Request) -> Any:
+def _local_steps(request: Request) -> Found | None:
     """One local step, where uneven cuts or unlike meshes happen to agree in a way that the search cannot see."""
-    from redist.solve.search import Found
-
     source, target = request.source, request.target
     even = all(end._is_even(dim) for end in (source, target) for dim in range(len(end.shape)))
     if (even and source.mesh == target.mesh) or not request.fixed_sizes:
@@ -147,13 +146,11 @@ def _local_steps(request: Request) -> Any:
         and is_chain(boundaries(source.mesh) | boundaries(target.mesh))
     ):
         return None
-    filled = target._terms > source._terms
-    for step in [Fill(source, target)] if filled else [Reshape(source, target), Split(source, target)]:
-        try:
-            verify_steps(source, target, [step])
-        except WrongPlanError:
-            continue
-        return Found([] if step.op == "reshape" and source.shape == target.shape else [step], True, math.inf)
+    kind = Fill if target._terms > source._terms else Split if source.shape == target.shape else Reshape
+    for steps in ([], [kind(source, target)]):
+        with suppress(WrongPlanError):
+            verify_steps(source, target, steps)
+            return Found(steps, True, math.inf)
     return None
 
 

@@ -135,6 +135,11 @@ class Plan(Value):
     def __str__(self) -> str:
         return report.plan_text(self)
 
+    def _repr_html_(self) -> str:
+        from redist.display import plan_html
+
+        return plan_html(self)
+
     def __repr__(self) -> str:
         return f"<Plan of {', '.join(step.op for step in self.steps) or 'no steps'}>"
 

@@ -56,6 +56,9 @@ class Frame:
         else:
             spreads = [group_spreads(Groups(self.mesh, (atom,)), domains) for atom in atoms]
             self.levels = [max(sum(reach < spread[-1] for reach in spread) for spread in s) for s in spreads]
+        # Atoms of one kind can stand in for each other. Kinds count from 1.
+        traits = list(zip(self.levels, self.sizes) if self.aligned else atoms)
+        self.kinds = [1 + traits.index(trait) for trait in traits]
 
     def atoms_in(self, mesh: Mesh, axes: Sequence[str]) -> list[int]:
         """The numbers of the atoms that make up some axes, major first."""

@@ -48,6 +48,11 @@ class EvenSpan:
             runs.append((begin, above * size, (*places, place)))
         return runs
 
+    def gaps(self, mask: int, bottom: int) -> list[tuple[int, int]]:
+        """Where each stretch that a mask leaves uncut begins and ends, down to `bottom`."""
+        edges = [1, *(edge for begin, end, _ in self.runs(mask) for edge in (begin, end)), bottom]
+        return list(zip(edges[::2], edges[1::2]))
+
     def view(self, mask: int, other: int) -> list[Dimension] | None:
         """Dimensions that start with each run of both masks; None if they must agree and cannot."""
         edges = {1, self.length} | {begin for m in (mask, other) for begin, _, _ in self.runs(m)}
@@ -96,7 +101,10 @@ class Places:
             self.spans.append((self._even_span if even else self._uneven_span)(layouts, runs, primes))
         self.uneven = [span for span in self.spans if isinstance(span, UnevenSpan)]
         self._add_spares(needed.copy())
+        self.interchangeable = sum(1 << place for place, clash in enumerate(self.clashes) if not clash)
+        self.interchangeable &= ~sum(span.mask for span in self.uneven)
         self._tiles: dict[int, int] = {}
+        self._runs: dict[int, list[tuple[int, ...]]] = {}
 
     def _new_place(self, span: EvenSpan | UnevenSpan, size: int) -> int:
         span.mask |= 1 << len(self.sizes)
@@ -169,24 +177,31 @@ class Places:
         return span
 
     def _add_spares(self, needed: Counter[int]) -> None:
-        """Places that neither end uses: first below all of a span's places, then wherever they fit."""
+        """Places that neither end uses. Most lie below all of a span's places, where they clash with none."""
         at_ends = [sum(1 << place for places in end for place in places) for end in self.ends]
         even = [span for span in self.spans if isinstance(span, EvenSpan)]
-        even.sort(key=lambda span: bool((at_ends[0] ^ at_ends[1]) & span.mask))
-        gaps = [(span, math.lcm(*[a * n for a, n in span.places]), span.length) for span in even]
-        for span, mask in itertools.product(even, at_ends):
-            edges = [1, *(edge for begin, end, _ in span.runs(mask) for edge in (begin, end)), span.length]
-            gaps += [(span, low, high) for low, high in zip(edges[::2], edges[1::2])]
-        for number, (span, above, end) in enumerate(gaps):
-            if number == len(even) and not +needed:
-                break
-            wanting = needed if number < len(even) else needed.copy()
-            for prime in sorted(wanting):
-                while wanting[prime] > 0 and end % (above * prime) == 0:
-                    if (above, prime) not in span.places:
-                        self.spare.append(self._even_place(span, above, prime))
-                        wanting[prime] -= 1
-                    above *= prime
+        even.sort(key=lambda span: bool((at_ends[0] ^ at_ends[1]) & span.mask))  # these need no new view
+        below = [math.lcm(*[above * size for above, size in span.places]) for span in even]
+        gaps = [
+            (span, low, high)
+            for span, bottom in zip(even, below)
+            if span.reshaped or any(self.clashes[place] for place in span.places.values())
+            for mask in at_ends
+            for low, high in span.gaps(mask, bottom)
+        ]
+        lacking = needed.copy()
+        for span, bottom in zip(even, below):
+            self._fill_gap(span, bottom, span.length, lacking)
+        for span, low, high in gaps:  # these fit only beside one end's places
+            self._fill_gap(span, low, high, needed.copy())
+
+    def _fill_gap(self, span: EvenSpan, above: int, end: int, lacking: Counter[int]) -> None:
+        for prime in sorted(lacking):
+            while lacking[prime] > 0 and end % (above * prime) == 0:
+                if (above, prime) not in span.places:
+                    self.spare.append(self._even_place(span, above, prime))
+                    lacking[prime] -= 1
+                above *= prime
 
     def tile(self, mask: int) -> int:
         """The elements of the largest tile when a set of places is held; 0 if they cannot be held together."""
@@ -224,18 +239,22 @@ class Places:
             for span in self.spans
         )
 
-    def is_one_run(self, mask: int) -> bool:
-        """Whether places can be the minor end of a single dimension."""
-        spans = [span for span in self.spans if span.mask & mask]
-        if isinstance(span := spans[0], EvenSpan):
-            return len(spans) == 1 and len(span.runs(mask)) == 1
-        cut = {
-            at
-            for form in span.forms.values()
-            for at, d in enumerate(form)
-            if any(mask >> p & 1 for p in d.places)
-        }
-        return len(spans) == len(cut) == 1
+    def runs(self, mask: int) -> list[tuple[int, ...]]:
+        """The places of a mask as runs, each of which can be the minor end of one dimension."""
+        runs = self._runs.get(mask)
+        if runs is None:
+            runs = self._runs[mask] = []
+            for span in self.spans:
+                if isinstance(span, EvenSpan):
+                    runs += [places for _, _, places in span.runs(mask)]
+                else:
+                    held = (
+                        tuple(p for p in places if (mask & span.mask) >> p & 1)
+                        for end in self.ends
+                        for places in end
+                    )
+                    runs += filter(None, dict.fromkeys(held))
+        return runs
 
 
 def _coarser(layout: Layout, dim: int, count: int) -> tuple[Blocks, Cut]:

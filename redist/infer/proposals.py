@@ -2,7 +2,8 @@
 
 Trying every slot for every atom would swamp the search, so proposals are aimed. Atoms of one level
 and size are nearly interchangeable: only how many of them move is varied. An atom that moves takes
-its own goal if it can, and otherwise a place from one of a few pools.
+its own goal if it can, and otherwise a place from one of three pools: *wanted* (the goal holds it and
+the state does not), *unwanted* (the reverse), or *spare* (neither does).
 
 A proposal says nothing of how to get there, or whether an operator can.
 """
@@ -12,7 +13,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from redist.infer.space import FILLED, FREE, PENDING, Space, State, state_of
+from redist.infer.frames import Frame
+from redist.infer.space import FILLED, FREE, PENDING, Space, State, mask_of, state_of
+from redist.ops import one_dimension_at_a_time
 
 
 class Proposals:
@@ -21,62 +24,60 @@ class Proposals:
     def __init__(self, space: Space, state: State) -> None:
         self.space, self.state = space, state
         self.slots, self.goal = state.slots, space.goals[state.side]
-        self.frame, self.last_frame = space.frames[state.side], space.frames[-1]
-        self.atoms = range(len(self.slots))
+        self.frame = space.frames[state.side]
         goal, held = space.goal, state.held
-        # Frames list outer atoms first, and so do these pools.
+        # Frames list outer atoms first, and so do the pools.
         self.wanted = [place for place in goal.slots if place >= 0 and not held >> place & 1]
         self.unwanted = [place for place in self.slots if place >= 0 and not goal.held >> place & 1]
-        taken = held | goal.held
-        self.spare = [place for place in space.places.spare if not taken >> place & 1]
-        self.spare += [place for place in space.start.slots if place >= 0 and not taken >> place & 1]
-        self.unreduced = [a for a in self.atoms if self.slots[a] == PENDING and self.goal[a] != PENDING]
-        self.free = [a for a in self.atoms if self.slots[a] == FREE]
-        self.misplaced = [a for a in self.atoms if self.slots[a] >= 0 and self.slots[a] != self.goal[a]]
+        unused = (*space.places.spare, *space.start.slots)
+        self.spare = [place for place in unused if place >= 0 and not (held | goal.held) >> place & 1]
+        astray = [atom for atom, slot in enumerate(self.slots) if slot != self.goal[atom]]
+        self.unreduced = [atom for atom in astray if self.slots[atom] == PENDING]
+        self.misplaced = [atom for atom in astray if self.slots[atom] >= 0]
+        self.free = [atom for atom, slot in enumerate(self.slots) if slot == FREE]
 
     def states(self, ops: Collection[str]) -> Iterator[State]:
-        if ready := [a for a in self.free if self.goal[a] in self.wanted]:
-            state = self._placed(ready, [])
-            if state and self.space.places.tile(state.held):
-                yield state  # costs nothing, and all that follows is smaller
+        exchange = (
+            "exchange" in ops
+        )  # does in one step what would take several, so fewer small moves are tried
+        ready = [atom for atom in self.free if self.goal[atom] in self.wanted]
+        if ready and (state := self._placed(ready, [])) and self.space.places.tile(state.held):
+            yield state
+            # It costs nothing and all that follows is smaller; only an odd mesh has a use for the copies.
+            if self.space.last == 0 and self.frame.aligned:
                 return
-        if self.unreduced:
-            yield from self._reductions()
-            yield from self._splits()
-        elif "exchange" in ops:
-            yield from self._tails()
+        unreduced = self._by_need(self.unreduced)
+        yield from self._parked(unreduced)
+        yield from self._freed(reversed(unreduced))
+        if unreduced or not exchange:
+            yield from self._parked(self._by_need(self.free))
+        if not exchange and (state := self.space.in_last_frame(self.state)):
+            yield state
+        if one_dimension_at_a_time(ops):
+            yield from self._runs()
+            return
+        if not unreduced or self.state.side == self.space.last:
+            yield from self._tails() if exchange else self._relocations()
+        if exchange:
             yield from self._stages()
-        else:
-            yield from self._splits()
-        if "exchange" not in ops or not self.unreduced:
-            yield from self._concats(every="exchange" not in ops)
-            yield from self._permutes()
-        if "exchange" not in ops:
-            yield from self._relocations()
-            yield from filter(None, [self.space.in_last_frame(self.state)])
+        yield from self._parked(self._by_need(self.misplaced))
+        # Trading unwanted places for wanted ones leaves only a relocation to do.
+        yield from self._parked(self._by_need(a for a in self.misplaced if self.slots[a] in self.unwanted))
+        yield from self._freed(sorted(reversed(self.misplaced), key=lambda atom: self.goal[atom] != FREE))
 
-    def _subsets(self, atoms: Iterable[int], frame_side: int | None = None) -> Iterator[list[int]]:
-        """Each way to take the first few of `atoms` from each level and size, the empty one too."""
-        frame = self.frame if frame_side is None else self.space.frames[frame_side]
-        kinds: dict[tuple[int, int], list[int]] = {}
-        for atom in atoms:
-            kinds.setdefault((frame.levels[atom], frame.sizes[atom]), []).append(atom)
-        prefixes = [[same[:count] for count in range(len(same), -1, -1)] for same in kinds.values()]
-        for choice in itertools.product(*prefixes):
-            yield sum(choice, [])  # noqa: RUF017
+    def _by_need(self, atoms: Iterable[int]) -> list[int]:
+        """First the atoms whose goal is there for the taking, then those that have one."""
+        return sorted(atoms, key=lambda atom: (self.goal[atom] not in self.wanted, self.goal[atom] < 0))
 
-    def _assign(self, side: int, slots: list[int], atoms: Iterable[int], pool: Sequence[int]) -> State | None:
-        """Give each atom the first place of the pool that fits it and is not held yet."""
+    def _assigned(
+        self, side: int, slots: list[int], atoms: Iterable[int], pool: Sequence[int]
+    ) -> State | None:
+        """The slots with each atom on the first place of the pool that fits; None if one finds none."""
         places, sizes = self.space.places, self.space.frames[side].sizes
-        held = 0
-        for slot in slots:
-            if slot >= 0:
-                held |= 1 << slot
+        held = mask_of(slots)
         for atom in atoms:
             for place in pool:
-                if places.sizes[place] == sizes[atom] and not (
-                    held >> place & 1 or places.clashes[place] & held
-                ):
+                if places.sizes[place] == sizes[atom] and not (1 << place | places.clashes[place]) & held:
                     slots[atom] = place
                     held |= 1 << place
                     break
@@ -86,128 +87,145 @@ class Proposals:
 
     def _placed(self, movers: Sequence[int], pool: Sequence[int]) -> State | None:
         """The movers on places that are not held now: their own goals, or else the pool's."""
-        slots, rest, clashes = list(self.slots), [], self.space.places.clashes
+        slots, rest, clashes, held = list(self.slots), [], self.space.places.clashes, self.state.held
         for atom in movers:
             goal = self.goal[atom]
-            if goal in self.wanted and not clashes[goal] & self.state.held:
-                slots[atom] = goal
-            else:
-                slots[atom] = FREE
+            slots[atom] = goal if goal in self.wanted and not clashes[goal] & held else FREE
+            if slots[atom] == FREE:
                 rest.append(atom)
-        return self._assign(
-            self.state.side, slots, rest, [p for p in pool if not clashes[p] & self.state.held]
-        )
+        return self._assigned(self.state.side, slots, rest, [p for p in pool if not clashes[p] & held])
 
     def _parked(self, atoms: Iterable[int]) -> Iterator[State]:
-        for movers in self._subsets(atoms):
-            if movers:
-                first = self._placed(movers, self.wanted + self.spare)
-                second = self._placed(movers, self.spare + self.wanted) if self.wanted else None
-                yield from filter(None, (first, second))
+        """Some of the atoms on new places: a split, a permute or a reduce-scatter."""
+        pools = [self.wanted + self.spare, self.spare + self.wanted] if self.wanted else [self.spare]
+        if clashing := [place for place in self.spare if self.space.places.clashes[place]]:
+            pools.append(clashing + self.wanted + self.spare)  # may give the goal's tiles, in other places
+        for movers in filter(None, _subsets(self.frame, atoms)):
+            yield from filter(None, (self._placed(movers, pool) for pool in pools))
 
-    def _by_need(self, atoms: Iterable[int]) -> list[int]:
-        """First the atoms whose goal is there for the taking, then those that have one."""
-        return sorted(atoms, key=lambda atom: (self.goal[atom] not in self.wanted, self.goal[atom] < 0))
+    def _freed(self, atoms: Iterable[int]) -> Iterator[State]:
+        """Some of the atoms set free: a concat or an all-reduce."""
+        for movers in filter(None, _subsets(self.frame, atoms)):
+            yield state_of(self.state.side, [FREE if a in movers else s for a, s in enumerate(self.slots)])
 
-    def _freed(self, atoms: Iterable[int]) -> State:
-        slots = list(self.slots)
-        for atom in atoms:
-            slots[atom] = FREE
-        return state_of(self.state.side, slots)
-
-    def _splits(self) -> Iterator[State]:
-        return self._parked(self._by_need(self.free))
-
-    def _reductions(self) -> Iterator[State]:
-        atoms = self._by_need(self.unreduced)
-        yield from self._parked(atoms)
-        yield from map(self._freed, filter(None, self._subsets(reversed(atoms))))
-
-    def _concats(self, *, every: bool) -> Iterator[State]:
-        atoms = [a for a in reversed(self.misplaced) if every or self.goal[a] == FREE]
-        atoms.sort(key=lambda atom: self.goal[atom] != FREE)
-        yield from map(self._freed, filter(None, self._subsets(atoms)))
-
-    def _permutes(self) -> Iterator[State]:
-        yield from self._parked(self._by_need(self.misplaced))
-        # Trading unwanted places for wanted ones leaves only a relocation to do.
-        yield from self._parked(self._by_need(a for a in self.misplaced if self.slots[a] in self.unwanted))
+    def _runs(self) -> Iterator[State]:
+        """Each unbroken run of misplaced atoms: set free, at its goal, or parked on another run."""
+        places = self.space.places
+        atom_on = {self.slots[atom]: atom for atom in self.misplaced}
+        vacant = [run for pool in (self.wanted, self.spare) for run in places.runs(mask_of(pool))]
+        for run in places.runs(mask_of(list(atom_on))):
+            for first, last in itertools.combinations(range(len(run) + 1), 2):
+                movers = [atom_on[place] for place in run[first:last]]
+                parkings = [other[: len(movers)] for other in vacant if len(other) >= len(movers)]
+                for new in ([FREE] * len(movers), [self.goal[atom] for atom in movers], *parkings):
+                    slots = list(self.slots)
+                    for atom, slot in zip(movers, new):
+                        fits = slot == FREE or (
+                            slot not in slots and slot >= 0 and places.sizes[slot] == self.frame.sizes[atom]
+                        )
+                        if not fits:
+                            break
+                        slots[atom] = slot
+                    else:
+                        yield state_of(self.state.side, slots)
 
     def _relocations(self) -> Iterator[State]:
-        """The same places on other atoms: each on its goal where it has one."""
-        if self.unreduced and self.state.side != self.space.last:
-            return
-        space, frame, last = self.space, self.last_frame, self.space.last
-        now = [self.slots[space.twins[b]] if b in space.twins else FREE for b in range(len(frame.atoms))]
-        now = list(self.slots) if self.state.side == last else now
+        """The same places on other atoms, up to each level: on its goal, for a place that has one."""
+        space, frame, goal = self.space, self.space.frames[-1], self.space.goal.slots
+        now = space.slots_in_last_frame(self.state)
         held = [place for place in self.slots if place >= 0]
-        for top in sorted(set(frame.levels) or {0}, reverse=True):
+        for top in sorted({0, *frame.levels}, reverse=True):
             movable = [a for a, slot in enumerate(now) if slot != PENDING and frame.levels[a] <= top]
-            slots = [FREE if a in movable else slot for a, slot in enumerate(now)]
+            slots = [FREE if atom in movable else slot for atom, slot in enumerate(now)]
             for atom in movable:
-                if space.goal.slots[atom] in held and space.goal.slots[atom] not in slots:
-                    slots[atom] = space.goal.slots[atom]
-            idle = [a for a in movable if slots[a] == FREE]
-            for order in (
-                lambda a: (space.goal.slots[a] < 0, now[a] < 0, frame.levels[a]),
-                lambda a: (frame.levels[a], space.goal.slots[a] < 0),
-                lambda a: (space.goal.slots[a] < 0, -frame.levels[a]),
+                if goal[atom] in held and goal[atom] not in slots:
+                    slots[atom] = goal[atom]
+            # The other places go to atoms that will trade them for a goal, or to the cheapest to gather.
+            for preference in (
+                lambda a: (goal[a] < 0, now[a] < 0, frame.levels[a]),
+                lambda a: (frame.levels[a], goal[a] < 0),
+                lambda a: (goal[a] < 0, -frame.levels[a]),
+                lambda a: (goal[a] >= 0, frame.levels[a]),
             ):
                 moved = list(slots)
-                for place in held:
+                for atom in sorted((a for a in movable if slots[a] == FREE), key=preference):
                     fitting = (
-                        a for a in sorted(idle, key=order) if frame.sizes[a] == space.places.sizes[place]
+                        p for p in held if p not in moved and space.places.sizes[p] == frame.sizes[atom]
                     )
-                    if (
-                        place not in moved
-                        and (atom := next((a for a in fitting if moved[a] == FREE), -1)) >= 0
-                    ):
-                        moved[atom] = place
-                yield state_of(last, moved)
+                    moved[atom] = next(fitting, FREE)
+                yield state_of(space.last, moved)
+        if not self.unreduced:
+            yield from self._tails()
 
     def _tails(self) -> Iterator[State]:
-        """The goal with some of its free atoms still holding places, so that only a concat is left."""
-        space, goal, last = self.space, self.space.goal.slots, self.space.last
-        now = (
-            self.slots
-            if self.state.side == last
-            else [self.slots[space.twins[b]] if b in space.twins else FREE for b in range(len(goal))]
-        )
-        clashes = space.places.clashes
-        keeps = [slot in self.unwanted and not clashes[slot] & space.goal.held for slot in now]
-        loose = sorted(
-            (a for a, slot in enumerate(goal) if slot in (FREE, FILLED)), key=lambda a: not keeps[a]
-        )
-        for holders in self._subsets(loose, last):
-            slots = [FREE if slot == FILLED else slot for slot in goal]
-            for atom in holders:
-                slots[atom] = now[atom] if keeps[atom] else FREE
+        """The goal, but for reductions still to do and for free atoms that a last concat will free."""
+        space, goal = self.space, self.space.goal
+        now = space.slots_in_last_frame(self.state)
+        base = [FREE if slot == FILLED else slot for slot in goal.slots]
+        for atom in self.unreduced:
+            base[atom] = PENDING
+        keeps = [slot in self.unwanted and not space.places.clashes[slot] & goal.held for slot in now]
+        loose = sorted((a for a, slot in enumerate(base) if slot == FREE), key=lambda a: not keeps[a])
+        pools = [self.unwanted + self.spare, self.spare + self.unwanted] if self.unwanted else [self.spare]
+        for holders in _subsets(space.frames[-1], loose):
+            slots = [now[a] if a in holders and keeps[a] else slot for a, slot in enumerate(base)]
             rest = [atom for atom in holders if not keeps[atom]]
-            pools = (
-                [self.unwanted + self.spare, self.spare + self.unwanted]
-                if rest and self.unwanted
-                else [self.spare]
-            )
-            yield from filter(None, (self._assign(last, list(slots), rest, pool) for pool in pools))
+            yield from filter(None, (self._assigned(space.last, list(slots), rest, pool) for pool in pools))
 
     def _stages(self) -> Iterator[State]:
-        """The atoms on one side of a level at their goals, and the others taking what those leave."""
+        """The atoms on one side of a level at their goals, and those that they displace on what they leave."""
         levels = self.frame.levels
-        for top in sorted(set(levels))[:-1]:
-            for outer in (True, False):
-                arriving = [a for a in self.atoms if (levels[a] > top) == outer and self.goal[a] >= 0]
-                others = [a for a in self.atoms if (levels[a] > top) != outer and self.slots[a] != PENDING]
-                slots = list(self.slots)
-                for atom in arriving:
-                    if outer or self.goal[atom] not in [self.slots[a] for a in others]:
-                        slots[atom] = self.goal[atom]
-                taken = [slots[atom] for atom in arriving]
-                left = [self.slots[a] for a in arriving if self.slots[a] >= 0 and self.slots[a] not in taken]
-                displaced = [a for a in others if slots[a] >= 0 and slots[a] in taken]
-                for atom in displaced:
-                    slots[atom] = FREE
-                if len({s for s in slots if s >= 0}) == sum(s >= 0 for s in slots):
-                    yield from filter(
-                        None,
-                        [self._assign(self.state.side, slots, displaced, left + self.wanted + self.spare)],
+        movable = [atom for atom, slot in enumerate(self.slots) if slot != PENDING]
+        for top, outer in itertools.product(sorted(set(levels))[:-1], (True, False)):
+            side = [atom for atom in movable if (levels[atom] > top) == outer]
+            # An inner stage must not disturb the outer atoms.
+            barred = [] if outer else [self.slots[atom] for atom in movable if atom not in side]
+            arriving = [atom for atom in side if self.goal[atom] >= 0 and self.goal[atom] not in barred]
+            taken = [self.goal[atom] for atom in arriving]
+            left = [self.slots[a] for a in arriving if self.slots[a] >= 0 and self.slots[a] not in taken]
+            displaced = [a for a in movable if a not in arriving and self.slots[a] in taken]
+            slots = [
+                self.goal[a] if a in arriving else FREE if a in displaced else slot
+                for a, slot in enumerate(self.slots)
+            ]
+            for pool in (left + self.wanted + self.spare, self.wanted + self.spare + left):
+                if state := self._assigned(self.state.side, list(slots), displaced, pool):
+                    yield state
+
+
+def _subsets(frame: Frame, atoms: Iterable[int]) -> Iterator[list[int]]:
+    """Each way to take the first few of `atoms` of each level and size, or none of them."""
+    kinds: dict[tuple[int, int], list[int]] = {}
+    for atom in atoms:
+        kinds.setdefault((frame.levels[atom], frame.sizes[atom]), []).append(atom)
+    prefixes = [[same[:count] for count in range(len(same), -1, -1)] for same in kinds.values()]
+    for choice in itertools.product(*prefixes):
+        yield list(itertools.chain(*choice))
+
+
+def every_state(space: Space, state: State) -> Iterator[State]:
+    """All that one portable step could lead to, for meshes small enough to try everything."""
+    places, slots = space.places, state.slots
+    frame, goal = space.frames[state.side], space.goals[state.side]
+    unheld = [p for p, clash in enumerate(places.clashes) if not (1 << p | clash) & state.held]
+    holding = [atom for atom, slot in enumerate(slots) if slot >= 0]
+    unreduced = [atom for atom, slot in enumerate(slots) if slot == PENDING and goal[atom] != PENDING]
+    for atoms in ([atom for atom, slot in enumerate(slots) if slot == FREE], holding, unreduced):
+        for count in range(1, len(atoms) + 1):
+            for movers in itertools.combinations(atoms, count):
+                options = [[p for p in unheld if places.sizes[p] == frame.sizes[atom]] for atom in movers]
+                for chosen in ((FREE,) * count, *itertools.product(*options)):
+                    if chosen[0] == FREE or len(set(chosen)) == count:
+                        new = dict(zip(movers, chosen))
+                        yield state_of(state.side, [new.get(atom, slot) for atom, slot in enumerate(slots)])
+    for side in {state.side, state.side if unreduced else space.last}:
+        now = slots if side == state.side else space.slots_in_last_frame(state)
+        for held in itertools.combinations(range(len(places.sizes)), len(holding)):
+            if not places.same_cut(state.held, mask_of(held)):
+                continue
+            for atoms in itertools.permutations([a for a, s in enumerate(now) if s != PENDING], len(held)):
+                if all(space.frames[side].sizes[a] == places.sizes[p] for a, p in zip(atoms, held)):
+                    new = dict(zip(atoms, held))
+                    yield state_of(
+                        side, [new.get(a, PENDING if s == PENDING else FREE) for a, s in enumerate(now)]
                     )

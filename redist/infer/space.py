@@ -7,7 +7,7 @@ depends on the number of atoms, never on the number of devices.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from redist.infer.frames import Frame, atoms_of
@@ -30,12 +30,16 @@ class State(NamedTuple):
     held: int  # the places in `slots`, as a mask
 
 
-def state_of(side: int, slots: Sequence[int]) -> State:
+def mask_of(slots: Sequence[int]) -> int:
     held = 0
     for slot in slots:
         if slot >= 0:
             held |= 1 << slot
-    return State(side, tuple(slots), held)
+    return held
+
+
+def state_of(side: int, slots: Sequence[int]) -> State:
+    return State(side, tuple(slots), mask_of(slots))
 
 
 class Space:
@@ -85,16 +89,37 @@ class Space:
             -len(self.frames) :
         ]
 
+    def slots_in_last_frame(self, state: State) -> Sequence[int]:
+        """What the atoms of the target's frame hold in a state, as far as its own frame has them."""
+        if state.side == self.last:
+            return state.slots
+        return [state.slots[self.twins[b]] if b in self.twins else FREE for b in range(len(self.goal.slots))]
+
     def in_last_frame(self, state: State) -> State | None:
         """The same layout in the target's frame, if it uses only atoms that both frames have."""
-        if state.side == self.last:
-            return state
-        shared = set(self.twins.values())
-        if not self.same_ranks or any(slot != FREE and a not in shared for a, slot in enumerate(state.slots)):
-            return None
-        count = len(self.goal.slots)
-        return state_of(
-            self.last, [state.slots[self.twins[b]] if b in self.twins else FREE for b in range(count)]
+        slots = self.slots_in_last_frame(state)
+        same = len(slots) - slots.count(FREE) == len(state.slots) - state.slots.count(FREE)
+        return state_of(self.last, slots) if same and self.same_ranks else None
+
+    def likeness(self, state: State) -> Hashable:
+        """The same for states that differ only by swapping alike atoms, or places that the goal does not hold.
+
+        Such states have nearly the same future, so a search need only go on from the cheapest.
+        """
+        frame, goal = self.frames[state.side], self.goals[state.side]
+        kinds = frame.kinds
+        holder = dict(zip(state.slots, kinds))
+        owner = dict(zip(goal, kinds))
+        plain = self.places.interchangeable & ~(self.goal.held & ~mask_of(goal))
+        return state.side, *sorted(
+            (kind, slot < 0 and slot, 0)
+            if slot == wanted
+            else (
+                kind,
+                slot if slot < 0 else owner.get(slot, -4) if plain >> slot & 1 else -5 - slot,
+                wanted if wanted < 0 else holder.get(wanted, -4),
+            )
+            for kind, slot, wanted in zip(kinds, state.slots, goal)
         )
 
     @property

@@ -201,6 +201,13 @@ class Layout(Value):
     def __str__(self) -> str:
         return f"{self._map_text()} of {notation.shape_text(self.shape)} on {notation.mesh_text(self.mesh)}"
 
+    def _repr_html_(self) -> str:
+        from redist.display import (
+            layout_html,
+        )  # Jupyter asks the object itself, so this import must run outward
+
+        return layout_html(self)
+
     def __repr__(self) -> str:
         return f"Layout.parse({str(self)!r})"
 

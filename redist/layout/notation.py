@@ -143,7 +143,7 @@ def parse_layout(text: str) -> dict[str, Any]:
     """The arguments of `Layout` that a text gives."""
     reader = _Reader(text)
     bracket = reader.accept(r"\[")
-    dims = [] if bracket and reader.accept(r"(?=\])") else reader.several(reader.dimension)
+    dims = [] if bracket and reader.accept(r"(?=\])") is not None else reader.several(reader.dimension)
     if bracket:
         reader.expect(r"\]", "',' or ']'")
     fields: dict[str, Any] = {"tensor_map": [axes for axes, _ in dims]}

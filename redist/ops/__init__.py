@@ -1,5 +1,7 @@
 """The operators: what a step does to the layout, and what one rank does in it."""
 
+from collections.abc import Collection
+
 from redist.ops.action import Action, Message
 from redist.ops.collectives import AllReduce, Collective, Concat, Groups, Permute, ReduceScatter
 from redist.ops.local import Fill, Reshape, Scale, Split
@@ -15,6 +17,12 @@ OPERATOR_SETS = {
     "portable": frozenset(OPERATORS) - {"exchange"},
     "all": frozenset(OPERATORS),
 }
+
+
+def one_dimension_at_a_time(ops: Collection[str]) -> bool:
+    """Whether a set is held to what MindSpore runs: one dimension to a concat, and one pair to a permute."""
+    return OPERATOR_SETS["mindspore"].issuperset(ops)
+
 
 __all__ = [
     "OPERATORS",
@@ -36,4 +44,5 @@ __all__ = [
     "Split",
     "Step",
     "Transfers",
+    "one_dimension_at_a_time",
 ]

@@ -8,7 +8,8 @@ which decides, and finds the region to name.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import singledispatch
 
 import numpy as np
@@ -36,23 +37,39 @@ from redist.simulator.regions import box_text, check_supplied, fault, tile_text
 
 def verify_steps(source: Layout, target: Layout, steps: Sequence[Step]) -> None:
     """Raise WrongPlanError unless the steps turn `source` into `target`."""
+    for number, step in enumerate(steps, 1):
+        with _at(number, f"step {number} ({step.op})"):
+            _check_step(step)
     last = steps[-1].result if steps else source
-    for number, step in enumerate([*steps, Reshape(last, target)], 1):
-        try:
-            _check_tensor(step)
-            if math.prod(source.shape):
-                _check(step)
-        except WrongPlanError as error:
-            if number <= len(steps):
-                place = f"step {number} ({step.op})"
-            else:
-                place = f"after step {len(steps)}, the last" if steps else "with no steps"
-                place += ", the target is not reached"
-            at = min(number, len(steps)) or None
-            raise WrongPlanError(f"{place}: {error}", step=at, rank=error.rank) from None
+    if last != target:
+        place = f"after step {len(steps)}, the last" if steps else "with no steps"
+        with _at(len(steps) or None, f"{place}, the target is not reached"):
+            _check_same_buffers(last, target)
 
 
-def _check_tensor(step: Step) -> None:
+@contextmanager
+def _at(step: int | None, place: str) -> Iterator[None]:
+    try:
+        yield
+    except WrongPlanError as error:
+        raise WrongPlanError(f"{place}: {error}", step=step, rank=error.rank) from None
+
+
+def _check_same_buffers(last: Layout, target: Layout) -> None:
+    if last.shape != target.shape:
+        raise WrongPlanError(f"the shape is {last.shape}, not {target.shape}")
+    _check_step(Reshape(last, target))
+    old, new = Tiles(last), Tiles(target)
+    for rank in np.setxor1d(old.ranks, new.ranks):
+        raise fault(rank, "should have a shard" if rank in new.ranks else "should have no shard")
+    own = old.positions(new.ranks)
+    for had, has, block, new_block in zip(old.blocks, new.blocks, old.block, new.block):
+        for position in np.flatnonzero(had.sizes[block[own]] != has.sizes[new_block]):
+            shapes = f"{new.shape(position)}, not {old.shape(own[position])}"
+            raise fault(new.ranks[position], f"should have a shard of shape {shapes}")
+
+
+def _check_step(step: Step) -> None:
     before, after = step.source, step.result
     may_reshape = isinstance(step, Reshape | Exchange) and math.prod(before.shape) == math.prod(after.shape)
     if before.shape != after.shape and not may_reshape:
@@ -67,6 +84,7 @@ def _check_tensor(step: Step) -> None:
             lost = before._terms - after._terms
             raise fault(rank, f"is missing terms in {tile}: {lost} of the {before._terms} are never reduced")
         raise fault(rank, f"has a term of {tile} counted twice: {before._terms} are read as {after._terms}")
+    _check(step)
 
 
 @singledispatch

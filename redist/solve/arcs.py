@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 from redist.cost import Cluster, GroupTraffic, PairTraffic, step_traffic
 from redist.cost.traffic import group_spreads
 from redist.infer.space import FILLED, FREE, PENDING, Space, State
-from redist.ops import OPERATORS, Exchange, Fill, Relocate, Scale, Split, Step
+from redist.ops import OPERATORS, Exchange, Fill, Relocate, Scale, Split, Step, one_dimension_at_a_time
 from redist.solve.graph import Arc
 from redist.solve.routing import route_traffic, routes
 from redist.solve.senders import balanced_exchange, taking_turns
@@ -31,31 +31,38 @@ class Arcs:
         )
         self.levels = len(cluster.levels)
         self.uneven = sum(span.mask for span in space.places.uneven)
-        self.as_mindspore = "relocate" not in ops and "reduce_scatter" not in ops
+        self.as_mindspore = one_dimension_at_a_time(ops)
         self._seconds: dict[object, float] = {}
 
-    def between(self, before: State, after: State) -> Arc | None:
+    def between(self, before: State, after: State) -> Iterable[Arc | None]:
         if before.side != after.side:
             if self.space.in_last_frame(before) == after:
-                return Arc(before, after, 0.0, partial(self._split, before, after), tie_break=1)
-            return self._point_to_point(before, after)
+                return [Arc(before, after, 0.0, partial(self._split, before, after), tie_break=1)]
+            return [self._point_to_point(before, after)]
         moved = [atom for atom, (old, new) in enumerate(zip(before.slots, after.slots)) if old != new]
         if not moved:
-            return None
+            return []
         lost, gained = before.held & ~after.held, after.held & ~before.held
-        losing, gaining, count = lost.bit_count(), gained.bit_count(), len(moved)
         if before.slots[moved[0]] == PENDING:
-            return self._collective("reduce_scatter" if gained else "all_reduce", before, after, moved)
-        if gaining == count and not lost:
-            return Arc(before, after, 0.0, partial(self._split, before, after))
-        if losing == count and gaining in (0, count):
-            places = self.space.places
-            if not self.as_mindspore or (
-                places.is_one_run(lost) and (not gained or places.is_one_run(gained))
-            ):
-                if arc := self._collective("permute" if gained else "concat", before, after, moved):
-                    return arc
-        return self._point_to_point(before, after)
+            return [self._collective("reduce_scatter" if gained else "all_reduce", before, after, moved)]
+        if gained.bit_count() == len(moved) and not lost:
+            return [Arc(before, after, 0.0, partial(self._split, before, after))]
+        named = None
+        if lost.bit_count() == len(moved) and gained.bit_count() in (0, len(moved)):
+            if not self.as_mindspore or self._one_run(before, after):
+                named = self._collective("permute" if gained else "concat", before, after, moved)
+        # Where groups straddle domains, a copy outside a rank's group may be nearer than the one in it.
+        if named and (self.space.frames[before.side].aligned or FREE not in before.slots):
+            return [named]
+        return [named, self._point_to_point(before, after)]
+
+    def _one_run(self, before: State, after: State) -> bool:
+        """Whether atoms leave one dimension, and arrive at no more than one, in the same order."""
+        runs = self.space.places.runs(before.held & ~after.held)
+        if len(runs) > 1:
+            return False
+        arrivals = tuple([after.slots[before.slots.index(place)] for place in runs[0]])
+        return arrivals[0] == FREE or self.space.places.runs(after.held & ~before.held) == [arrivals]
 
     def to_target(self, state: State) -> Arc | None:
         """The local steps that end a plan, if no others are needed."""

@@ -13,15 +13,16 @@ from typing import NamedTuple
 from redist.cost import Cluster, CostModel, load_cluster, step_seconds, step_traffic
 from redist.dtypes import ITEMSIZE
 from redist.infer.greedy import greedy_steps
-from redist.infer.proposals import Proposals
+from redist.infer.proposals import Proposals, every_state
 from redist.infer.space import Space, State
 from redist.layout import Layout
-from redist.ops import Exchange, Relocate, Reshape, Split, Step
+from redist.ops import Exchange, Relocate, Reshape, Split, Step, one_dimension_at_a_time
 from redist.solve.arcs import TARGET, Arcs
-from redist.solve.bounds import Bounds
+from redist.solve.bounds import Bounds, Outlook
 from redist.solve.graph import Arc, Graph
 
-WORK_LIMIT = 6000  # proposals; seconds would make ranks disagree
+WORK_LIMIT = 12000  # proposals; seconds would make ranks disagree
+THOROUGH = lambda r: "exchange" not in r.ops and r.source.mesh.size <= 8
 _PRICING_WORK = 40  # proposals that take as long as pricing one step rank by rank, on a small mesh
 
 
@@ -53,14 +54,17 @@ class Search:
         self.itemsize = ITEMSIZE[request.dtype] * request.weight
         self.space = Space(request.source, request.target, self.cluster.domains)
         self.arcs = Arcs(self.space, self.cluster, self.itemsize, request.ops, request.fixed_sizes)
-        self.bounds = Bounds(self.space, self.cluster, self.itemsize)
+        self.bounds = Bounds(self.space, self.cluster, self.itemsize, request.ops)
         self.graph = Graph(self.space.start, TARGET)
         self.path: list[Arc] | None = None
         self.bound = self.refused = math.inf
         self.work = 0
+        self.thorough = THOROUGH(request)
         self.pricing_work = _PRICING_WORK + max(request.source.mesh.size, request.target.mesh.size) // 16
         self.reached: dict[Hashable, float] = {}
-        self.estimates: dict[State, float] = {}
+        self.expanded: dict[Hashable, float] = {}
+        self.exact = self.thorough or self.own_prices or one_dimension_at_a_time(request.ops)
+        self.estimates: dict[State, Outlook] = {}
         self.frontier: list[tuple[float, int, float, State, Arc | None]] = []
         self.order = itertools.count()
 
@@ -68,14 +72,17 @@ class Search:
         self._seed()
         self._reach(self.space.start, 0.0, None)
         while self.frontier and self.work < WORK_LIMIT * (1 if self.path else 4):
-            least, _, spent, state, arc = heapq.heappop(self.frontier)
-            if least > self.bound * (1 + 1e-9):
-                self.frontier.clear()
-            elif arc is not None:
+            _, _, spent, state, arc = heapq.heappop(self.frontier)
+            if spent + (arc.seconds if arc else 0) + self._estimate(state).least > self.bound * (1 + 1e-9):
+                continue
+            if arc is not None:
                 self._price(arc)
                 self._reach(state, spent + arc.seconds, None)
             elif spent <= self.reached[state]:
-                self._expand(state, spent)
+                likeness = state if self.exact else self.space.likeness(state)
+                if spent < self.expanded.get(likeness, math.inf):
+                    self.expanded[likeness] = spent
+                    self._expand(state, spent)
         steps = (
             None
             if self.path is None
@@ -123,16 +130,18 @@ class Search:
         if seconds < math.inf:
             self.path, self.bound = path, seconds
 
-    def _estimate(self, state: State) -> float:
+    def _estimate(self, state: State) -> Outlook:
         estimate = self.estimates.get(state)
         if estimate is None:
-            estimate = self.estimates[state] = 0.0 if self.own_prices else self.bounds.remaining(state)
+            estimate = self.estimates[state] = (
+                Outlook(0.0, 0.0) if self.own_prices else self.bounds.outlook(state)
+            )
         return estimate
 
     def _reach(self, state: State, spent: float, unpriced: Arc | None) -> None:
         """Queue a state for expansion or, behind an estimated arc, for that arc's pricing."""
         if unpriced is not None:
-            least = spent + unpriced.seconds + self._estimate(state)
+            least = spent + unpriced.seconds + self._estimate(state).likely
             heapq.heappush(self.frontier, (least, next(self.order), spent, state, unpriced))
         elif spent < self.reached.get(state, math.inf):
             first_visit = state not in self.reached
@@ -144,27 +153,27 @@ class Search:
                     self._solve(spent)
             else:
                 heapq.heappush(
-                    self.frontier, (spent + self._estimate(state), next(self.order), spent, state, None)
+                    self.frontier,
+                    (spent + self._estimate(state).likely, next(self.order), spent, state, None),
                 )
 
     def _expand(self, state: State, spent: float) -> None:
         tile = self.space.places.tile
-        for after in dict.fromkeys(Proposals(self.space, state).states(self.request.ops)):
+        proposals = Proposals(self.space, state).states(self.request.ops)
+        if self.thorough:
+            proposals = itertools.chain(proposals, every_state(self.space, state))
+        for after in dict.fromkeys(proposals):
             self.work += 1
             elements = tile(after.held)
             if elements > self.tile_limit:
                 self.refused = min(self.refused, elements)
-                continue
-            if not elements or self.reached.get(after, math.inf) < spent:
-                continue
-            arc = self.arcs.between(state, after)
-            if arc is None:
-                continue
-            if self.own_prices:
-                arc.seconds, arc.priced = 0.0, False
-            if spent + arc.seconds + self._estimate(after) <= self.bound * (1 + 1e-9):
-                self.graph.add(arc)
-                self._reach(after, spent + arc.seconds * arc.priced, None if arc.priced else arc)
+            elif elements and spent <= self.reached.get(after, math.inf):
+                for arc in filter(None, self.arcs.between(state, after)):
+                    if self.own_prices:
+                        arc.seconds, arc.priced = 0.0, False
+                    if spent + arc.seconds + self._estimate(after).least <= self.bound * (1 + 1e-9):
+                        self.graph.add(arc)
+                        self._reach(after, spent + arc.seconds * arc.priced, None if arc.priced else arc)
 
 
 def _joined(request: Request, steps: Sequence[Step]) -> list[Step]:
