@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, reduce
+from dataclasses import dataclass, fields
+from functools import cached_property, lru_cache, reduce
 from typing import Any, NamedTuple
 
-from redist.cost.traffic import GroupTraffic, PairTraffic, Traffic
+from redist.cost import links
+from redist.cost.links import Choice, Level, Route
+from redist.cost.traffic import PairTraffic, Traffic
+
+ALGORITHMS = {"hierarchical": links.hierarchical, "ring": links.ring}
+Routes = tuple[Level, list[Route]]  # the outermost level that a step crosses, and the ways to run it
 
 
-@dataclass(frozen=True)
-class Level:
-    name: str
-    size: int | None  # consecutive ranks that this level joins; None for the outermost
-    bandwidth: float  # bytes a second, for each device and direction
-    latency: float  # seconds to start a step whose outermost level is this one
+class Efficiency(NamedTuple):
+    """The share of the bandwidth that each kind of step reaches. `direct` covers all but these three."""
+
+    concat: float = 1.0
+    reduce_scatter: float = 1.0
+    all_reduce: float = 1.0
+    direct: float = 1.0
 
 
 class Limits(NamedTuple):
     """The best that a cluster ever does, from which floors are worked out.
 
-    No step is quicker than `latencies[its outermost level] + per_peer * peers`, plus the largest of
-    `load / bandwidth` over the levels. A reduction may beat that last part by `reduction_gain`.
+    No step starts sooner than `latencies[its outermost level] + per_peer * peers`, or than a chain of
+    such steps that joins as many ranks. What a rank sends or receives across the edge of a domain takes
+    at least its bytes over the sum of the bandwidths from that level outwards. A reduction may beat
+    that last part by `reduction_gain`.
     """
 
     bandwidths: tuple[float, ...]
@@ -35,7 +42,22 @@ class Limits(NamedTuple):
 class Cluster:
     name: str
     levels: tuple[Level, ...]
-    per_peer: float
+    algorithm: str = "hierarchical"  # of gathers and reductions
+    tree: float = 0.0  # the efficiency of all-reduce by a tree; 0 where there is none
+    efficiency: Efficiency = Efficiency()  # noqa: RUF009 - a tuple is immutable
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cluster, self._values()  # without the hash, which differs from process to process
+
+    def _values(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, field.name) for field in fields(self))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._values())
 
     @cached_property
     def domains(self) -> tuple[int, ...]:
@@ -44,36 +66,68 @@ class Cluster:
     @cached_property
     def limits(self) -> Limits:
         bandwidths, latencies = zip(*((level.bandwidth, level.latency) for level in self.levels))
-        return Limits(bandwidths, latencies, self.per_peer, 1.0)
+        # Of n parts, each sends 1 + 1/n times the data through a switch, and 2 - 2/n times without.
+        gains = [
+            2 * level.in_switch * ((extent - 1) / (extent + 1) if extent else 1)
+            for level, extent in zip(self.levels, links.extents(self.levels))
+        ]
+        return Limits(bandwidths, latencies, min(level.per_peer for level in self.levels), max(1.0, *gains))
 
-    def seconds(
-        self, traffic: Traffic | None, *, maximum: Callable[..., Any] = max, minimum: Callable[..., Any] = min
-    ) -> Any:
-        """Start-up, plus the time of the busiest link.
+    def seconds(self, traffic: Traffic | None, *, maximum: Choice = max, minimum: Choice = min) -> Any:
+        """Start-up plus the time of the busiest link, by the best algorithm and protocol.
 
-        Bytes, bandwidths and latencies may be symbols, given sympy's `Max` and `Min`. Both are called
-        with two or more arguments. A load on a level that is not used must be a plain 0.
+        Bytes, group sizes, bandwidths and latencies may be symbols, given sympy's `Max` and `Min`.
+        A level that is not used must have a load of 0, or the same reach as the level below.
         """
         if traffic is None:
             return 0.0
-        loads, peers = _as_pairs(traffic) if isinstance(traffic, GroupTraffic) else traffic
-        used = [(level, load) for level, load in zip(self.levels, loads) if load != 0]
-        if not used:
+        numeric = maximum is max
+        if isinstance(traffic, PairTraffic):
+            outermost, routes = _direct(self, traffic, maximum, minimum)
+            nbytes = 1
+        else:
+            op, nbytes, spreads = traffic
+            outermost, routes = (_known_routes if numeric else _routes)(self, op, spreads, maximum, minimum)
+        if not routes or nbytes == 0:
             return 0.0
-        wire = reduce(maximum, [load / level.bandwidth for level, load in used])
-        return used[-1][0].latency + self.per_peer * peers + wire
+        times = []
+        for start_up, per_byte in routes:
+            times.append(start_up * outermost.bulk_factor + per_byte * nbytes)
+            if outermost.eager_share != 1:
+                times.append(start_up + per_byte * nbytes / outermost.eager_share)
+        return outermost.latency + reduce(minimum, times)
 
 
-def _as_pairs(traffic: GroupTraffic) -> PairTraffic:
-    whole = traffic.nbytes * (2 if traffic.op == "all_reduce" else 1)
-    shares = [
-        [
-            # A gather or a reduction enters a domain once, spread over the members that are there.
-            (reach - inner) / (spread[-1] if traffic.op == "permute" else reach * inner)
-            for inner, reach in zip((1, *spread), spread)
-        ]
-        for spread in traffic.spreads
-    ]
-    return PairTraffic(
-        tuple(whole * max(level) if any(level) else 0 for level in zip(*shares)), traffic.spreads[0][-1] - 1
-    )
+def _direct(cluster: Cluster, traffic: PairTraffic, maximum: Choice, minimum: Choice) -> Routes:
+    """Messages straight to their receivers. Each rank uses its own links alone."""
+    loads, peers = traffic
+    for outermost, load in zip(cluster.levels[::-1], loads[::-1]):
+        if load != 0:
+            wire = reduce(maximum, links.direct_times(cluster.levels, loads, peers, maximum, minimum))
+            return outermost, [Route(outermost.per_peer * peers, wire / cluster.efficiency.direct)]
+    return cluster.levels[0], []
+
+
+def _routes(
+    cluster: Cluster, op: str, spreads: tuple[tuple[Any, ...], ...], maximum: Choice, minimum: Choice
+) -> Routes:
+    """The algorithms for a collective. Where groups differ, the worst counts."""
+    levels, members = cluster.levels, spreads[0][-1]
+    if members == 1:
+        return cluster.levels[0], []
+    if op == "permute":
+        shares = [[(reach - inner) / members for inner, reach in zip((1, *s), s)] for s in spreads]
+        loads = tuple(reduce(maximum, level) for level in zip(*shares))
+        return _direct(cluster, PairTraffic(loads, members - 1), maximum, minimum)
+    groups = [links.spans_of(levels, spread, maximum) for spread in spreads]
+    passes = 2 if op == "all_reduce" else 1
+    options = [[ALGORITHMS[cluster.algorithm](spans, passes, maximum) for spans in groups]]
+    if op == "all_reduce" and cluster.tree:
+        options.append([links.tree(s, cluster.tree, levels[0].latency, maximum, minimum) for s in groups])
+    worst = [[reduce(maximum, part) for part in zip(*option)] for option in options]
+    outermost = max((spans[-1].level for spans in groups), key=levels.index)
+    efficiency = getattr(cluster.efficiency, op)
+    return outermost, [Route(start_up, per_byte / efficiency) for start_up, per_byte in worst]
+
+
+_known_routes = lru_cache(maxsize=4096)(_routes)

@@ -3,36 +3,161 @@
 from __future__ import annotations
 
 import os
-import tomllib
-from dataclasses import asdict
-from functools import cache
-from importlib import resources
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
-from redist.cost.cluster import Cluster, Level
+from redist.cost.cluster import ALGORITHMS, Cluster, Efficiency
+from redist.cost.links import WIRINGS, Level
+from redist.errors import RedistError, check_keys, located, one_of, shown, unknown, whole_number
 from redist.files import read_text
 
+FORMAT = 1
+NAMES = ("a100", "ascend910b", "gb200", "h100", "loopback", "pcie", "reference", "tpu-v5e", "tpu-v5p")
+MAX_PROFILE_BYTES = 2**20
+MAX_LEVEL_SIZE = 2**30
 
-@cache
-def _shipped(name: str) -> Cluster:
-    return cluster_from_dict(
-        tomllib.loads((resources.files("redist.cost_models") / f"{name}.toml").read_text())
-    )
+_SHARE = (1e-4, 1.0, "a share from 0.0001 to 1")
+_SECONDS = (0.0, 1.0, "seconds from 0 to 1 (write 10 us as 10e-6)")
+RANGES = {
+    "bandwidth": (1e4, 1e18, "bytes a second from 1e4 to 1e18 (write 400 GB/s as 400e9)"),
+    "latency": _SECONDS,
+    "per_peer": _SECONDS,
+    "bulk_factor": (1.0, 1e4, "a factor from 1 to 10000"),
+    **dict.fromkeys(("peer_share", "in_switch", "eager_share", "tree", *Efficiency._fields), _SHARE),
+}
+
+_LEVEL_KEYS = tuple(Level.__dataclass_fields__)
+_shipped: dict[str, Cluster] = {}
 
 
 def load_cluster(cluster: str | os.PathLike[str] | Cluster) -> Cluster:
     """A shipped profile by name, or the one in a TOML file."""
+    if type(cluster) is str and cluster in _shipped:
+        return _shipped[cluster]
     if isinstance(cluster, Cluster):
         return cluster
-    if cluster in ("h100", "loopback", "reference"):
-        return _shipped(cluster)
-    return cluster_from_dict(tomllib.loads(read_text(cluster)))
+    if not isinstance(cluster, str | os.PathLike):
+        raise RedistError(f"a cluster must be a profile's name or a TOML file, not {shown(cluster)}")
+    if isinstance(cluster, str) and cluster in NAMES:
+        from importlib import resources
+
+        text = (resources.files("redist.cost_models") / f"{cluster}.toml").read_text(encoding="utf-8")
+        return _shipped.setdefault(cluster, _parsed(text, cluster))
+    stem, extension = os.path.splitext(os.path.basename(cluster))
+    if stem == cluster and not extension and not os.path.exists(cluster):
+        raise RedistError(f"{unknown('cluster', cluster, NAMES)}, or give a TOML file")
+    text = read_text(cluster, limit=MAX_PROFILE_BYTES)  # every time: a file's date can miss a change
+    with located(os.fspath(cluster)):
+        return _parsed(text, stem)
+
+
+@lru_cache(maxsize=64)
+def _parsed(text: str, name: str) -> Cluster:
+    import tomllib
+
+    try:
+        record = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RedistError(f"broken TOML: {error}") from None
+    return cluster_from_dict({"name": name} | record)
 
 
 def cluster_from_dict(record: Any) -> Cluster:
-    levels = tuple(Level(**{"size": None} | level) for level in record["levels"])
-    return Cluster(record["name"], levels, record["per_peer"])
+    if isinstance(record, Mapping) and whole_number("format", record.get("format", FORMAT), 1) > FORMAT:
+        raise RedistError(
+            f"the profile has format {shown(record['format'])}, and this redist reads up to {FORMAT}; "
+            "upgrade redist"
+        )
+    check_keys(record, ("name", "levels"), ("format", "algorithm", "tree", "efficiency"))
+    with located("efficiency"):
+        check_keys(record.get("efficiency", {}), (), Efficiency._fields)
+        efficiency = Efficiency(**_figures(record.get("efficiency", {})))
+    cluster = Cluster(
+        _name(record["name"]),
+        _levels(record["levels"]),
+        one_of("algorithm", record.get("algorithm", Cluster.algorithm), ALGORITHMS),
+        _figure("tree", record["tree"]) if "tree" in record else 0.0,
+        efficiency,
+    )
+    if not cluster.tree and any(level.in_switch for level in cluster.levels):
+        raise RedistError(
+            "in_switch speeds up only the tree algorithm; add a top-level key such as tree = 0.7"
+        )
+    return cluster
 
 
 def cluster_to_dict(cluster: Cluster) -> dict[str, Any]:
-    return asdict(cluster)
+    """The profile as in its file, less the keys that have their default values."""
+    record = {"format": FORMAT, "name": cluster.name} | _changed(cluster, ("algorithm", "tree"))
+    if efficiency := {op: share for op, share in cluster.efficiency._asdict().items() if share != 1}:
+        record["efficiency"] = efficiency
+    record["levels"] = [_changed(level, _LEVEL_KEYS) for level in cluster.levels]
+    return record
+
+
+def _changed(value: Cluster | Level, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {
+        key: getattr(value, key) for key in keys if getattr(value, key) != getattr(type(value), key, None)
+    }
+
+
+def _levels(records: Any) -> tuple[Level, ...]:
+    if not isinstance(records, list | tuple) or not records:
+        raise RedistError("levels must be a list of one or more tables; start each with [[levels]]")
+    levels: list[Level] = []
+    for number, record in enumerate(records, 1):
+        with located(f"level {number}"):
+            levels.append(_level(record, levels, number == len(records)))
+    return tuple(levels)
+
+
+def _level(record: Any, below: list[Level], is_last: bool) -> Level:
+    required = ("name", "bandwidth", "latency")
+    check_keys(record, required, [key for key in _LEVEL_KEYS if key not in required])
+    name = _name(record["name"])
+    if name in [level.name for level in below]:
+        raise RedistError(f"the name {shown(name)} is taken by an earlier level; choose another")
+    wiring = one_of("wiring", record.get("wiring", Level.wiring), WIRINGS)
+    if is_last and ("size" in record or wiring != "switch"):
+        key = "size" if "size" in record else "wiring"
+        raise RedistError(
+            f"the last level joins any number of ranks; remove its {key}, or add a level after it"
+        )
+    size = None if is_last else _size(record.get("size"), below[-1].size or 1 if below else 1)
+    level = Level(name, size, wiring=wiring, **_figures(record))
+    if (level.eager_share == 1) != (level.bulk_factor == 1):
+        raise RedistError(
+            "eager_share below 1 and bulk_factor above 1 work only together; give both or neither"
+        )
+    return level
+
+
+def _size(value: Any, inner: int) -> int:
+    if value is None:
+        raise RedistError("the key 'size' is missing; add the number of ranks that this level joins")
+    size = whole_number("size", value, 2)
+    if size > MAX_LEVEL_SIZE:
+        raise RedistError(f"size must be at most {MAX_LEVEL_SIZE}, not {shown(size)}")
+    if size == inner or size % inner:
+        raise RedistError(
+            f"size counts ranks, so it must be a larger multiple of the previous level's {inner}, not {size}"
+        )
+    return size
+
+
+def _name(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise RedistError(f"name must be some text in quotes, not {shown(value)}")
+    return value
+
+
+def _figures(record: Mapping[str, Any]) -> dict[str, float]:
+    return {key: _figure(key, value) for key, value in record.items() if key in RANGES}
+
+
+def _figure(key: str, value: Any) -> float:
+    least, most, meaning = RANGES[key]
+    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most:
+        raise RedistError(f"{key} must be a number: {meaning}, not {shown(value)}")
+    return float(value)
