@@ -1,0 +1,80 @@
+"""Operators as all ranks share them, before groups and offsets are filled in.
+
+A mesh axis is written as the digits of a device's position that it spans, major first. So one
+operator can cover several axes or part of one, and groups are right for any device list.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from redist.infer.rules import Move
+from redist.layout import Layout
+from redist.layout.mesh import Digit
+
+DYNAMIC = -1
+
+Shape = tuple[int, ...]
+Axis = tuple[Digit, ...]
+
+
+class Reshape(NamedTuple):
+    shape: Shape
+
+
+Operator = Move | Reshape
+
+
+def members(axis: Axis) -> int:
+    return math.prod(digit.size for digit in axis)
+
+
+def joined(digits: Iterable[Digit]) -> Axis:
+    """The fewest digits that spell the same number."""
+    axis: list[Digit] = []
+    for stride, size in digits:
+        if axis and axis[-1].stride == stride * size:
+            axis[-1] = Digit(stride, size * axis[-1].size)
+        elif size > 1:
+            axis.append(Digit(stride, size))
+    return tuple(axis)
+
+
+def dimension_axes(layout: Layout) -> list[Axis]:
+    """What cuts each dimension; empty where nothing does."""
+    return [joined(map(layout.mesh._digits.__getitem__, axes)) for axes in layout.tensor_map]
+
+
+def slice_shape(layout: Layout) -> Shape:
+    return tuple(size // layout._count(axes) for size, axes in zip(layout.shape, layout.tensor_map))
+
+
+def shape_after(shape: Shape, operator: Operator) -> Shape:
+    if isinstance(operator, Reshape):
+        return operator.shape
+    sizes = list(shape)
+    if operator.leaves is not None and sizes[operator.leaves] != DYNAMIC:
+        sizes[operator.leaves] *= members(operator.axis)
+    if operator.arrives is not None and sizes[operator.arrives] != DYNAMIC:
+        sizes[operator.arrives] //= members(operator.axis)
+    return tuple(sizes)
+
+
+def shapes_along(shape: Shape, operators: Iterable[Operator]) -> list[Shape]:
+    """The local shape before each operator, and after the last."""
+    return list(itertools.accumulate(operators, shape_after, initial=shape))
+
+
+def without_idle_reshapes(shape: Shape, operators: Sequence[Operator]) -> list[Operator]:
+    """The last of each run of reshapes, and only if it changes the shape."""
+    kept: list[Operator] = []
+    for operator, following in itertools.zip_longest(operators, operators[1:]):
+        if not isinstance(operator, Reshape) or not (
+            isinstance(following, Reshape) or operator.shape == shape
+        ):
+            kept.append(operator)
+            shape = shape_after(shape, operator)
+    return kept
