@@ -12,13 +12,12 @@ from redist.dtypes import ITEMSIZE
 from redist.errors import RedistError, WrongPlanError
 from redist.layout import Layout
 from redist.layout.tiles import Tiles
-from redist.problems import check_problem
 from redist.simulator.regions import fault, tile_text
 from redist.testing.buffers import Buffer, differing, lined_up, reduced, regions, tile_of
 from redist.testing.calls import read_programs
 from redist.testing.machine import OPERATOR_OF, Machine, Process
 from redist.testing.patches import LAST, side_by_side
-from redist.testing.report import Report
+from redist.testing.report import Report, checked_ends
 
 
 def check_programs(
@@ -41,7 +40,7 @@ def check_programs(
     Parts are laid out in the order of `group`. Reductions use the source's `reduce`. A send does not
     wait, and keeps the tile; a receive replaces it. No tensor is allocated.
     """
-    dtype = check_problem(source, target, dtype)
+    dtype = checked_ends(source, target, dtype)
     if callable(cluster):
         raise RedistError("a cost function prices steps, not calls; pass a cluster's name or file")
     cluster = load_cluster(cluster)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 from redist.cost import Cost, CostModel
+from redist.errors import RedistError
 from redist.layout import Layout
 from redist.planner import plan
 from redist.plans import Plan
+from redist.problems import check_problem
 from redist.text import bytes_text, seconds_text, table
 
 _WORTH_SAYING = 1.01
@@ -17,6 +20,14 @@ _BEFORE_A_SPLIT = {
     "concat": "gathers data that step {} throws away; split first, or use one permute (all-to-all)",
     "all_reduce": "reduces data that step {} throws away; split first, or use one reduce_scatter",
 }
+
+
+def checked_ends(source: Layout, target: Layout, dtype: Any) -> str:
+    """The dtype's name, if the layouts are of one tensor of a fixed size."""
+    dtype = check_problem(source, target, dtype)
+    if source._is_dynamic or target._is_dynamic:
+        raise RedistError("the shape is dynamic; give real sizes, as in the layouts of `plan.bind(...)`")
+    return dtype
 
 
 class Report:

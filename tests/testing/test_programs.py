@@ -62,7 +62,7 @@ def test_a_best_program_costs_what_the_planners_does(source, target, program):
     ("source", "target", "program", "step", "rank", "words"),
     [
         ("[dp, tp]", "[dp, _]", lambda r: [("all_gather", tp(r)[::-1], 1)], 1, 0,
-         "should have [0:4, 4:8], but has another region, [0:4, 0:4]; the parts of its tile are out"),
+         "should have [0:4, 0:4], but has another region, [0:4, 4:8]; the parts of its tile are out"),
         ("[dp, tp]", "[dp, _]", lambda r: [("all_gather", tp(r), 0)], 1, 0, "but has a tile of shape (8, 4)"),
         ("[_, _]", "[dp, _]", lambda r: [("slice", (0, 0), (4, 8)), ("reshape", (4, 8))], 1, 2,
          "should have [4:8, 0:8], but has another region, [0:4, 0:8]; step 1 (slice) dropped"),

@@ -1,0 +1,176 @@
+"""Checks a resharding function from the outside, by the values that it returns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from redist.cost import cost_model
+from redist.errors import RedistError, WrongPlanError, shown
+from redist.layout import Layout
+from redist.layout.tiles import Tiles
+from redist.simulator.regions import box_text, fault, tile_text
+from redist.testing.probes import Alphabet, combined, widened
+from redist.testing.report import Report, checked_ends
+
+MAX_ELEMENTS = 2**24  # on all the ranks of one layout together
+
+Function = Callable[[dict[int, np.ndarray]], Mapping[int, Any]]
+
+
+def check_function(function: Function, source: Layout, target: Layout, *, dtype: Any = "float32") -> Report:
+    """Check a function from the source's shards to the target's, or raise WrongPlanError.
+
+    It takes and returns a dict from rank to array, as `redist.simulate` does. It is called a few times
+    for each partial term of the source, with values that tell where each element came from.
+    """
+    dtype = checked_ends(source, target, dtype)
+    if not callable(function):
+        raise RedistError(f"pass a function from shards to shards first, not {shown(function)}")
+    if max(end._largest_tile * end.mesh.size for end in (source, target)) > MAX_ELEMENTS:
+        raise RedistError(
+            f"the shards hold more than the limit of {MAX_ELEMENTS:,} elements; check a smaller tensor"
+        )
+    _Trial(function, source, target, dtype).run()
+    return Report(source, target, dtype, cost_model("h100"))
+
+
+def _element_numbers(layout: Layout) -> dict[int, np.ndarray]:
+    """For each rank, the flat number in the tensor of each element of its shard."""
+    tensor = np.arange(math.prod(layout.shape)).reshape(layout.shape)
+    numbers = {rank: np.empty(layout.local_shape(rank), np.int64) for rank in layout.mesh.ranks}
+    for rank, shard in numbers.items():
+        for box, local in layout.pieces(rank):
+            shard[local] = tensor[box]
+    return numbers
+
+
+class _Trial:
+    """Probes one term at a time, with the others at the reduction's identity, and then all at once."""
+
+    def __init__(self, function: Function, source: Layout, target: Layout, dtype: str) -> None:
+        self.function, self.source, self.target = function, source, target
+        self.given, self.wanted = _element_numbers(source), _element_numbers(target)
+        self.tiles = Tiles(target)
+        self.families = self.tiles.ranks[self.tiles.holder].transpose(0, 2, 1).tolist()  # [tile, copy, term]
+        exact = source._terms == target._terms == 1
+        reduce = source.reduce if source._terms > 1 else "sum"
+        self.alphabet = Alphabet(dtype, reduce, math.prod(source.shape), exact=exact)
+        self.share = 1 / source._terms if source.reduce == "mean" else 1
+
+    def run(self) -> None:
+        alphabet, rng, terms = self.alphabet, np.random.default_rng(0), self.source._terms
+        for term in range(terms):
+            for probe in (alphabet.constant(), *map(alphabet.digit, range(alphabet.digits))):
+                for ranks, got, due in self._mismatches(self._alone(term, probe)):
+                    self._name_lost_term(term, ranks)
+                    self._name_other_region(term, ranks)
+                    raise self._wrong_value(
+                        ranks, got, due, f"when only term {term} has values" * (terms > 1)
+                    )
+        for found in self._mismatches(self._alone(0, alphabet.precise(rng))):
+            raise self._wrong_value(*found, "with values that use every bit")
+        for found in self._mismatches(list(alphabet.crowded(rng, terms))) if terms > 1 else ():
+            raise self._wrong_value(*found, f"as the {self.source.reduce} of several terms")
+
+    def _alone(self, term: int, values: np.ndarray) -> list[np.ndarray]:
+        others = np.full_like(values, self.alphabet.neutral)
+        return [values if number == term else others for number in range(self.source._terms)]
+
+    def _call(self, terms: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
+        shards = {rank: np.array(terms[self.source.term(rank)][at]) for rank, at in self.given.items()}
+        returned = self.function(shards)
+        if not isinstance(returned, Mapping):
+            raise RedistError(f"the function must return a dict from rank to array, not {shown(returned)}")
+        results = {rank: np.asarray(shard) for rank, shard in returned.items() if shard is not None}
+        for rank in results.keys() - self.wanted.keys():
+            raise WrongPlanError(f"rank {shown(rank)} is outside the target's mesh, but is given a shard")
+        for position, (rank, wanted) in enumerate(self.wanted.items()):
+            due, shard = f"{self.alphabet.dtype}{list(wanted.shape)}", results.get(rank)
+            has = "nothing" if shard is None else f"{shard.dtype}{list(shard.shape)}"
+            if has != due:
+                raise fault(rank, f"should have {tile_text(self.tiles, position)} as {due}, but has {has}")
+        return results
+
+    def _outcome(self, results: Mapping[int, np.ndarray], ranks: Sequence[int]) -> np.ndarray:
+        return combined([results[rank] for rank in ranks], self.target.reduce)
+
+    def _mismatches(self, terms: Sequence[np.ndarray]) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
+        """The holders of the terms of each wrong tile, with what they reduce to and what they should."""
+        results, tensor = self._call(terms), combined(terms, self.source.reduce)
+        for first, *copies in self.families:
+            due = np.asarray(tensor[self.wanted[first[0]]])
+            for ranks in (first, *copies):
+                if not self.alphabet.agree(got := self._outcome(results, ranks), due).all():
+                    yield ranks, got, due
+            for rank, original in (pair for ranks in copies for pair in zip(ranks, first) if len(first) > 1):
+                same = self.alphabet.agree(widened(results[rank]), widened(results[original]))
+                if not same.all():
+                    region = self._regions(rank, ~same)[0]
+                    raise fault(rank, f"holds another term of {region} than its copy, rank {original}")
+
+    def _name_lost_term(self, term: int, ranks: Sequence[int]) -> None:
+        """A constant tensor hides misplacement, so what is wrong in it is wrong in the terms."""
+        alphabet, probe = self.alphabet, self.alphabet.constant()
+        got = self._outcome(self._call(self._alone(term, probe)), ranks)
+        once = widened(probe[0]) * self.share if self.share != 1 else widened(probe[0])
+        wrong = ~alphabet.agree(got, once)
+        if not wrong.any():
+            return
+        first = got[wrong][0]
+        region = self._regions(ranks[0], wrong & ((got == first) | (first != first)))[0]
+        if first == widened(alphabet.neutral):
+            lacks = f"is missing term {term} of" if self.source._terms > 1 else "has only zeros for"
+            raise self._fault(ranks, f"{lacks} {region}")
+        multiplies = "prod" in (self.source.reduce, self.target.reduce)
+        with np.errstate(all="ignore"):
+            times = float((np.log2(np.float64(first.real)) if multiplies else first / once).real)
+        if 1.5 < times < math.inf and math.isclose(times, round(times), rel_tol=alphabet.tolerance):
+            count = "twice" if round(times) == 2 else f"{round(times)} times"
+            raise self._fault(ranks, f"has term {term} of {region} counted {count}")
+
+    def _name_other_region(self, term: int, ranks: Sequence[int]) -> None:
+        alphabet, wanted = self.alphabet, self.wanted[ranks[0]]
+        origin, legible = np.zeros_like(wanted), np.ones(wanted.shape, bool)
+        for place in range(alphabet.digits):
+            results = self._call(self._alone(term, alphabet.digit(place)))
+            digit = alphabet.read(self._outcome(results, ranks), self.share)
+            origin, legible = origin + digit * len(alphabet.symbols) ** place, legible & (digit >= 0)
+        legible &= origin < alphabet.elements
+        if legible.all() and (origin != wanted).any():
+            right, other = self._regions(ranks[0], origin != wanted, origin)
+            of_term = f"term {term} of " * (self.source._terms > 1)
+            raise self._fault(ranks, f"should have {of_term}{right}, but has another region, {other}")
+
+    def _wrong_value(
+        self, ranks: Sequence[int], got: np.ndarray, due: np.ndarray, when: str
+    ) -> WrongPlanError:
+        wrong = ~self.alphabet.agree(got, due)
+        values = f"the first is {got[wrong][0]} where {due[wrong][0]} is due {when}".rstrip()
+        return self._fault(ranks, f"has wrong values in {self._regions(ranks[0], wrong)[0]}: {values}")
+
+    def _fault(self, ranks: Sequence[int], what: str) -> WrongPlanError:
+        pending = f"after the target's pending {self.target.reduce} over ranks {shown(list(ranks))}"
+        return fault(ranks[0], f"{what}, {pending}" if len(ranks) > 1 else what)
+
+    def _regions(self, rank: int, wrong: np.ndarray, *origins: np.ndarray) -> list[str]:
+        """A box of the tensor that is all wrong, from the first wrong element on, and where it came from."""
+        if not wrong.ndim:
+            return ["[]"] * (1 + len(origins))
+        local: Sequence[np.ndarray] = np.indices(wrong.shape, sparse=True)
+        corner = tuple(np.argwhere(wrong)[0].tolist())
+        starts = []
+        for numbers in (self.wanted[rank], *origins):
+            coordinates = np.unravel_index(numbers, self.target.shape)
+            starts.append([int(along[corner]) for along in coordinates])
+            for along, inside, start, at in zip(coordinates, local, starts[-1], corner):
+                wrong = wrong & (along - inside == start - at)
+        sides = [1] * wrong.ndim
+        for dim in reversed(range(wrong.ndim)):
+            beam = tuple(slice(at, None if d == dim else at + sides[d]) for d, at in enumerate(corner))
+            whole = wrong[beam].all(tuple(d for d in range(wrong.ndim) if d != dim))
+            sides[dim] = int(np.append(whole, False).argmin())
+        return [box_text(start, map(sum, zip(start, sides))) for start in starts]
