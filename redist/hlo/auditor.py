@@ -19,6 +19,7 @@ from redist.text import bytes_text, printable, seconds_text, table
 
 _MAX_COUNT = 2**63
 _TRIP_COUNT = re.compile(r'known_trip_count\\?"\s*:\s*\{(?:\s*\\?"n\\?"\s*:\s*\\?"?(\d{1,18}))?')
+_FIELD = re.compile(rf"\b(\w++)=({STRING}|\d{{1,18}})")
 _HEADLINES = {
     "gather_then_slice": "gathers more than the slices that follow use",
     "all_reduce_then_slice": "reduces more than the slices that follow use",
@@ -198,7 +199,7 @@ def _entry(instruction: Instruction, context: _Context, inspector: Inspector) ->
     sent = operands[:1] if opcode == "ragged-all-to-all" else operands  # the others say where it goes
     nbytes = max(sum(array.nbytes for array in side) for side in (sent, results))
     seconds = inspector.seconds(opcode, groups, nbytes)
-    metadata = instruction.attributes.get("metadata", "")
+    metadata = _fields(instruction.attributes.get("metadata", ""))
     return Collective(
         name=instruction.name,
         opcode=opcode,
@@ -215,19 +216,19 @@ def _entry(instruction: Instruction, context: _Context, inspector: Inspector) ->
         bytes=nbytes,
         seconds=seconds,
         source=_source(inspector.module, metadata),
-        op_name=_fields(metadata).get("op_name"),
+        op_name=metadata.get("op_name"),
         hlo_line=instruction.line,
         findings=inspector.findings(instruction, seconds),
     )
 
 
 def _fields(text: str) -> dict[str, str]:
-    return {key: unquoted(value) for key, value in re.findall(rf"\b(\w++)=({STRING}|\d{{1,18}})", text)}
+    return {key: unquoted(value) for key, value in _FIELD.findall(text)}
 
 
-def _source(module: Module, metadata: str) -> str | None:
+def _source(module: Module, metadata: dict[str, str]) -> str | None:
     """`file:line` in the user's program. Old text has it in place, and current text in tables."""
-    fields = _fields(metadata)
+    fields = dict(metadata)
 
     def row(table: str, key: str) -> str:
         number = fields.get(key, "")

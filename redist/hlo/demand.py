@@ -142,8 +142,8 @@ class Demand:
                 parts = math.gcd(whole[dim] // sizes[dim], spare)
                 spare, widths[dim], assumed = spare // parts, whole[dim] // parts, True
                 low[np.array(groups.rows), dim] = np.arange(groups.size) // spare % parts * widths[dim]
-            elif folded and folded.values:
-                low[:, dim] = [max(0, min(value.item(), whole[dim] - sizes[dim])) for value in folded.values]
+            elif folded and folded is not ELIDED:
+                low[:, dim] = folded.values.astype(np.int64).clip(0, whole[dim] - sizes[dim])
                 widths[dim] = sizes[dim]
         return Box(low, low + widths, assumed)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,18 +15,18 @@ from redist.hlo.module import Array, Computation, Instruction, Module, bodies
 from redist.hlo.opcodes import DEVICE_IDS, ELEMENTWISE
 
 MAX_DEPTH = 100
-_FOLDED = ELEMENTWISE | {"bitcast", "constant", "dynamic-slice", "iota", "reshape", "slice", *DEVICE_IDS}
+_FOLDED = ELEMENTWISE | {"bitcast", "constant", "dynamic-slice", "iota", "reshape", *DEVICE_IDS}
 _INTEGERS = {"pred", *(f"{sign}{bits}" for sign in "su" for bits in (8, 16, 32, 64))}
 
 
 @dataclass(frozen=True, eq=False)
 class Folded:
-    """A value for each device, or one for all. Compared by identity, to key caches."""
+    """Each device's scalar, or the entries of a table that all share. Compared by identity, to key caches."""
 
-    values: tuple[np.ndarray, ...]
+    values: np.ndarray
 
 
-ELIDED = Folded(())  # fixed at compile time, but the text leaves out a table that it needs
+ELIDED = Folded(np.empty(0))  # fixed at compile time, but the text leaves out a table that it needs
 
 
 class Folder:
@@ -57,15 +57,15 @@ class Folder:
             return None
         if instruction not in self._of_instruction:
             plain = "unreduced" not in instruction.attributes.get("sharding", "")
-            known = plain and shape.size <= max(self.world.size, 64) and not sharding.is_tagged(instruction)
+            known = plain and 0 < shape.size <= self.world.size and not sharding.is_tagged(instruction)
             self._of_instruction[instruction] = self._fold(instruction, depth) if known else None
         return self._of_instruction[instruction]
 
     def _fold(self, instruction: Instruction, depth: int) -> Folded | None:
-        opcode = instruction.opcode
+        opcode, size = instruction.opcode, instruction.array.size
         if instruction in self._alias:
             return self.value(self._alias[instruction], depth + 1)
-        if opcode not in _FOLDED or (instruction.operands and instruction.array.size > 1):
+        if opcode not in _FOLDED or (instruction.operands and size > 1):
             return None
         operands = []
         for operand in instruction.operands:
@@ -77,18 +77,21 @@ class Folder:
         settings = tuple(item for item in instruction.attributes.items() if item[0] != "metadata")
         key = (opcode, instruction.shape, instruction.literal, settings, *operands)
         if key not in self._of_expression:
-            self._of_expression[key] = self._compute(instruction, operands)
+            try:
+                values = self._compute(instruction, [operand.values for operand in operands])
+                self._of_expression[key] = Folded(np.resize(values, self.world.size) if size == 1 else values)
+            except RedistError:  # what the interpreter cannot run is simply not known
+                self._of_expression[key] = None
         return self._of_expression[key]
 
-    def _compute(self, instruction: Instruction, operands: list[Folded]) -> Folded | None:
-        if instruction.opcode in DEVICE_IDS:
-            return Folded(tuple(np.array(n, np.uint32) for n in self.world.ids(instruction.opcode)))
-        try:
-            return Folded(
-                tuple(
-                    kernels.compute(instruction, [o.values[device % len(o.values)] for o in operands])
-                    for device in range(max([len(operand.values) for operand in operands], default=1))
-                )
-            )
-        except RedistError:  # what the interpreter cannot run is simply not known
-            return None
+    def _compute(self, instruction: Instruction, operands: list[np.ndarray]) -> np.ndarray:
+        """The devices' scalars side by side, so that one kernel call serves them all."""
+        opcode, side_by_side = instruction.opcode, Array(instruction.array.dtype, (self.world.size,))
+        if opcode in DEVICE_IDS:
+            return np.array(self.world.ids(opcode), np.uint32)
+        if opcode == "dynamic-slice" and len(operands) == 2 and instruction.operands[0].array.size > 1:
+            return operands[0].take(operands[1].astype(np.int64), mode="clip")
+        if not operands:
+            return kernels.compute(instruction, []).ravel()
+        view = "bitcast-convert" if opcode in ("bitcast", "reshape") else opcode
+        return kernels.compute(replace(instruction, opcode=view, shape=side_by_side), operands)

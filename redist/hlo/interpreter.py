@@ -75,7 +75,7 @@ class _Machine:
         values: dict[Instruction, Values] = dict(zip(computation.parameters, arguments))
         for instruction in computation.instructions:
             if instruction.opcode != "parameter":
-                with instruction.located():
+                with instruction.located(), kernels.running(instruction):
                     operands = [values[operand] for operand in instruction.operands]
                     values[instruction] = self.execute(instruction, operands, devices)
         return {device: values[computation.root][device] for device in devices}

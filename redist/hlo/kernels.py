@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -29,8 +30,9 @@ def dtype_name(dtype: str) -> str:
 
 
 def dtype_of(array: Array) -> np.dtype:
+    name = dtype_name(array.dtype)
     try:
-        return numpy_dtype(dtype_name(array.dtype))
+        return np.dtype(name) if hasattr(np, name) else numpy_dtype(name)  # the latter loads ml_dtypes
     except TypeError:
         raise RedistError(f"values of type {shown(array.dtype)} are not supported") from None
 
@@ -82,17 +84,22 @@ _ELEMENTWISE: dict[str, Any] = UFUNCS | {
 }
 
 
-def compute(instruction: Instruction, operands: Sequence[np.ndarray]) -> np.ndarray:
-    """The result of an instruction that needs neither other devices nor other computations."""
+@contextmanager
+def running(instruction: Instruction) -> Iterator[None]:
+    """Arithmetic is silent, as in XLA, and numpy's complaints about shapes are faults of the module."""
     try:
         with np.errstate(all="ignore"):
-            return conformed(_result(instruction, operands), instruction.array)
+            yield
     except RedistError:
         raise
     except (ValueError, IndexError, TypeError, KeyError, OverflowError) as error:
-        raise RedistError(
-            f"this {instruction.opcode} does not fit its operands or attributes: {error}"
-        ) from None
+        raise RedistError(f"this {instruction.opcode} does not fit its operands: {error}") from None
+
+
+def compute(instruction: Instruction, operands: Sequence[np.ndarray]) -> np.ndarray:
+    """The result of an instruction that needs neither other devices nor other computations."""
+    with running(instruction):
+        return conformed(_result(instruction, operands), instruction.array)
 
 
 def conformed(value: Any, array: Array) -> np.ndarray:

@@ -13,6 +13,8 @@ from redist.errors import RedistError, located, shown
 
 STRING = r'"(?:[^"\\]++|\\.)*+"'
 _NUMBER = re.compile(r"-?\d{1,19}")
+_BITS = re.compile(r"[a-z]+(\d{1,3})")
+_ESCAPE = re.compile(r"\\(.)")
 _NAME = re.compile(r"[\w.\-]+")
 _CALLEE_KEYS = frozenset(
     {"to_apply", "calls", "condition", "body", "select", "scatter", "called_computations"}
@@ -34,7 +36,7 @@ class Array(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        bits = re.match(r"[a-z]+(\d+)", self.dtype)
+        bits = _BITS.match(self.dtype)
         return -(-self.size * int(bits[1]) // 8) if bits else self.size * (self.dtype == "pred")
 
     @property
@@ -67,7 +69,7 @@ def braced(values: Sequence[object]) -> str:
 
 
 def unquoted(text: str) -> str:
-    return re.sub(r"\\(.)", r"\1", text[1:-1]) if text.startswith('"') else text
+    return _ESCAPE.sub(lambda match: match[1], text[1:-1]) if text.startswith('"') else text
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -99,8 +101,7 @@ class Instruction:
 
     @property
     def callees(self) -> list[str]:
-        values = [value for key, value in self.attributes.items() if key in _CALLEE_KEYS]
-        return [name for value in values for name in _NAME.findall(value)]
+        return [name for key in self.attributes if key in _CALLEE_KEYS for name in self.names(key)]
 
     def text(self, key: str) -> str:
         if key not in self.attributes:

@@ -34,6 +34,10 @@ _BARE = re.compile(
     rf"(?:[^\s,\"(){{}}\[\]]++|{STRING}|,\s*+(?=device_ids=)|\s++(?=\{{)"
     r"|[ \t]++(?![\r\n,}]|\Z|ROOT\s|ENTRY\s|%?[\w.\-]++\s*+=))*+"
 )
+# Most values are a word or one pair of braces, which a single match can take.
+_SIMPLE = re.compile(
+    rf"(?:[\w.%]++|\{{(?:[^\"'(){{}}\[\]]++|{STRING})*+\}})(?=, (?!device_ids=)|\n\s*+[^\s{{,])"
+)
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -221,8 +225,9 @@ class _Parser:
         found = {}
         while key := self.take(_KEY):
             start = self.at
-            while self.take(_BARE) and self.text[self.at : self.at + 1] in _CLOSERS:
-                self.brackets()
+            if not self.take(_SIMPLE):
+                while self.take(_BARE) and self.text[self.at : self.at + 1] in _CLOSERS:
+                    self.brackets()
             if self.at == start:
                 self.expected(f"a value for {key[1]}")
             if key[1] in found:

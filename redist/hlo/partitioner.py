@@ -101,7 +101,9 @@ class _Writer:
 
     def operation(self, node: Node) -> Instruction:
         strategy = self.chosen[node]
-        operands = [self.fetch(operand, node.needs(strategy, n)) for n, operand in enumerate(node.operands)]
+        operands = [
+            self.fetch(operand, node.needs(strategy, n), node) for n, operand in enumerate(node.operands)
+        ]
         if node.is_marker and (self.local or self.tiling(node) == self.tiling(node.operands[0])):
             return operands[0]
         if node.is_marker:
@@ -112,17 +114,18 @@ class _Writer:
             new.attributes["sharding"] = self.sharding(node)
         return new
 
-    def fetch(self, node: Node, tiling: Tiling) -> Instruction:
-        """A node's value under a tiling, resharded if need be."""
+    def fetch(self, node: Node, tiling: Tiling, user: Node) -> Instruction:
+        """A node's value under a tiling, resharded if need be.
+
+        A reshard takes the source line of its user, or else of the node, for an audit to report.
+        """
         own = self.values[node, self.tiling(node)]
         if self.local and (node, tiling) not in self.values:
             first = len(self.out.instructions)
             self.values[node, tiling] = self.out.run(
                 self.mover.plan(move_of(node, self.tiling(node), tiling)), own
             )
-            if metadata := node.instruction.attributes.get(
-                "metadata"
-            ):  # so that an audit finds the source line
+            if metadata := (node.instruction.attributes | user.instruction.attributes).get("metadata"):
                 for added in self.out.instructions[first:]:
                     added.attributes["metadata"] = metadata
         return self.values.get((node, tiling), own)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import redist
 from redist.cost import Cluster, floor_seconds
 from redist.dtypes import ITEMSIZE
+from redist.errors import RedistError
 from redist.hlo.graph import Graph, Node, Strategy
 from redist.hlo.tiling import Tiling, blocks, refines, sharding_of
 from redist.hlo.waste import plan_dtype
@@ -80,7 +81,7 @@ def choose(graph: Graph, mover: Mover) -> dict[Node, Strategy]:
     solver = cp_model.CpSolver()
     solver.parameters.num_workers, solver.parameters.linearization_level = 1, 2
     solver.parameters.max_deterministic_time = WORK_PER_ROUND
-    best, least = {node: node.base for node in graph.nodes}, math.inf
+    best, least = None, math.inf
     for _ in range(MAX_ROUNDS):
         costs = computing + [(flag, mover.seconds(move)) for flag, move in made]
         unit = max(1e-13, sum(seconds for _, seconds in costs) / 2**52)
@@ -103,6 +104,8 @@ def choose(graph: Graph, mover: Mover) -> dict[Node, Strategy]:
             }
         if actual <= expected * (1 + 1e-9):
             break
+    if best is None:
+        raise RedistError("the solver found no shardings within its work limit; annotate more values")
     return best
 
 

@@ -16,7 +16,7 @@ from functools import cache, reduce
 from redist.errors import RedistError, shown
 from redist.hlo import sharding
 from redist.hlo.devices import index_along
-from redist.hlo.folding import Folder
+from redist.hlo.folding import ELIDED, Folder
 from redist.hlo.groups import Groups, World, collective, result_shape, world_of
 from redist.hlo.module import Array, Computation, Instruction, Module, bodies, leaves
 from redist.hlo.opcodes import DEVICE_IDS, MARKERS, PURE, TO_LOCAL
@@ -85,7 +85,7 @@ class Replication:
         self._pending: dict[Instruction, list[int]] = {}  # the results of asynchronous starts
         self._offsets = cache(self._leaf_offsets)
         self._by_sharding = cache(self._sharding_verdict)
-        self._by_value = cache(lambda folded: self.verdicts.of(value.tobytes() for value in folded.values))
+        self._by_value = cache(lambda folded: self.verdicts.of(folded.values.tolist()))
         self._ids = {opcode: self.verdicts.of(world.ids(opcode)) for opcode in DEVICE_IDS}
         self.folder = Folder(module, world)
         reached = {module.entry}
@@ -165,7 +165,7 @@ class Replication:
             return _fitted(flat, count)
         if opcode in PURE or instruction.target in _PURE_TARGETS:
             node = self._merged(flat)
-            if node != SAME and (folded := self.folder.value(instruction)) and len(folded.values) > 1:
+            if node != SAME and (folded := self.folder.value(instruction)) not in (None, ELIDED):
                 node = self._node(verdict=self._by_value(folded))
             return [node] * count
         if opcode in self._ids:

@@ -77,7 +77,7 @@ def to_layout(sharding: str, shape: Iterable[int], *, mesh: Mesh | str | int | N
     parts = split(without_comments(sharding).strip().removeprefix("sharding="))
     if len(parts) != 1:
         raise RedistError(f"this is a tuple of {len(parts)} shardings; convert one at a time")
-    found = read(parts[0], len(sizes), mesh)
+    found = read(without_hints(parts[0]), len(sizes), mesh)
     if found is None:
         raise RedistError("an unknown sharding has no layout yet; propagate the module's shardings first")
     return found.layout(sizes)
@@ -101,6 +101,7 @@ def to_sharding(layout: Layout, *, form: str = "iota") -> str:
     return write(Sharding(layout.mesh, layout.tensor_map, layout.unreduced, reduce=layout.reduce), form)
 
 
+@lru_cache(maxsize=16)
 def all_devices(count: int) -> Mesh:
     return Mesh({"a0": ids.check_count(count)})
 
@@ -134,11 +135,11 @@ def without_hints(text: str) -> str:
 
 @lru_cache(maxsize=1024)
 def read(text: str, rank: int, default: Mesh | None, meshes: str | None = None) -> Sharding | None:
-    """One of the parts that `split` gives, for an array of `rank` dimensions; None if it is unknown.
+    """A part from `split`, without hints, for an array of `rank` dimensions; None if it is unknown.
 
     `meshes` is the text that defines Shardy's named meshes; without it, any name means `default`.
     """
-    text, blank = without_hints(text), ((),) * rank
+    blank = ((),) * rank
     if text == "unknown":
         return None
     if text in _KINDS:
@@ -258,7 +259,7 @@ def read_leaves(module: Module, instruction: Instruction, text: str, devices: in
         raise RedistError(f"there are {len(parts)} shardings for {len(arrays)} arrays")
     meshes = module.attributes.get("frontend_attributes", "").replace("\\", "")
     return [
-        read(part, len(a.dims), all_devices(devices), meshes)
+        read(without_hints(part), len(a.dims), all_devices(devices), meshes)
         for a, part in zip(arrays, itertools.cycle(parts))
     ]
 

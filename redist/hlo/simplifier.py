@@ -49,9 +49,9 @@ def local_factor(module: Module, world: World, reduction: Instruction) -> int | 
 
 def _factor(module: Module, world: World, analysis: Replication, instruction: Instruction) -> int | None:
     """The number by which to multiply the operand in place of a collective, or None if it must stay."""
-    shape, operand = instruction.shape, instruction.operands[0].shape
+    shape, (operand, *others) = instruction.shape, (operand.shape for operand in instruction.operands)
     # Programs order their collectives through dummy elements of tuples, so those stay.
-    if not (isinstance(shape, Array) and isinstance(operand, Array)) or shape[:2] != operand[:2]:
+    if others or not (isinstance(shape, Array) and isinstance(operand, Array)) or shape[:2] != operand[:2]:
         return None
     if collective(instruction) in ("all-reduce", "all-gather", "reduce-scatter"):
         with instruction.located():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 from typing import Any
 
@@ -25,8 +26,12 @@ def run(args: argparse.Namespace) -> int:
     from redist import hlo
     from redist.cost import load_cluster
 
-    cluster, module = load_cluster(args.cluster), hlo.load(args.module)
-    with located(args.module):
-        report = hlo.audit(module, cluster=cluster, replicas=args.replicas)
-    print(json.dumps(report.to_dict()) if args.json else report)
+    gc.disable()  # all that is built lives to the end, so searching it for cycles only costs time
+    try:
+        cluster, module = load_cluster(args.cluster), hlo.load(args.module)
+        with located(args.module):
+            report = hlo.audit(module, cluster=cluster, replicas=args.replicas)
+        print(json.dumps(report.to_dict()) if args.json else report)
+    finally:
+        gc.enable()
     return 0
