@@ -20,7 +20,7 @@ def collectives(module):
 
 def check_values(text, run=hlo.evaluate, **options):
     """Partition, then compare the devices' results with those of XLA on one device, without shardings."""
-    module = hlo.partition(text, **options)
+    module = hlo.partition(text, cluster="reference", **options)
     plain, count = hlo.parse(text), int(module.attributes["num_partitions"])
     for row in plain.instructions():
         row.attributes.pop("sharding", None)
@@ -60,7 +60,7 @@ def test_the_samples_give_xlas_values(name):
     ],
 )
 def test_the_textbook_schemes_are_found(name, expected):
-    assert collectives(hlo.partition(xla.sample(name, "before"))) == expected
+    assert collectives(hlo.partition(xla.sample(name, "before"), cluster="reference")) == expected
 
 
 @pytest.mark.parametrize("name", ["full_rematerialization", "full_rematerialization_gspmd"])
@@ -115,7 +115,8 @@ def test_partial_sums_are_added_before_they_are_reduced():
         r = f32[8,8] tanh(s), sharding={replicated}"""
     text = xla.program(body, "")
     assert collectives(check_values(text)) == ["all-reduce"]
-    shardings = {row.name: row.attributes["sharding"] for row in hlo.propagate(text).entry.instructions}
+    rows = hlo.propagate(text, cluster="reference").entry.instructions
+    shardings = {row.name: row.attributes["sharding"] for row in rows}
     assert (shardings["p"], shardings["w"]) == ("{unreduced}", "{devices=[8,1]<=[8]}")
 
 
