@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from redist.errors import RedistError, listed, located, one_of, shown, whole_number
+from redist.errors import RedistError, WrongPlanError, listed, located, one_of, shown, whole_number
 from redist.layout import Mesh
 from redist.mindspore.operators import Axis, Operator, Reshape, Shape, shape_after
 
@@ -51,7 +51,7 @@ def encoded(operator: Operator, shape: Shape, mesh: Mesh, position: int) -> RawO
 def to_programs(lists: Mapping[Any, Any]) -> dict[int, list[tuple[Any, ...]]]:
     """Each rank's raw list as the program that `redist.testing.check_programs` verifies and prices.
 
-    Ranks may be written as text, as JSON does.
+    Ranks may be written as text, as JSON does. None, where MindSpore failed for a rank, is a wrong plan.
     """
     if not isinstance(lists, Mapping):
         raise RedistError(f"the lists must map each rank to its operators, not be {shown(lists)}")
@@ -60,6 +60,8 @@ def to_programs(lists: Mapping[Any, Any]) -> dict[int, list[tuple[Any, ...]]]:
         rank = whole_number("a rank", int(key) if isinstance(key, str) and key.isdecimal() else key)
         if rank in programs:
             raise RedistError(f"rank {rank} has two lists; keep one")
+        if raw is None:
+            raise WrongPlanError(f"rank {rank} has no list of operators", rank=rank)
         programs[rank] = []
         for number, entry in enumerate(listed(f"the operators of rank {rank}", raw), 1):
             with located(f"rank {rank}, operator {number}"):
