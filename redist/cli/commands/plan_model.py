@@ -1,0 +1,40 @@
+"""`redist plan-model`: a model's description in, one plan for all its tensors out."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "plan-model",
+        help="plan how a whole model moves, under a cap on staging memory",
+        epilog="example: redist plan-model examples/llama3_70b.toml --verify",
+    )
+    parser.add_argument("model", metavar="MODEL", help="a TOML or JSON file of tensors and layout rules")
+    parser.add_argument("--verify", action="store_true", help="prove the plan right")
+    parser.add_argument("--json", action="store_true", help="print the saved plan")
+    parser.add_argument("--cluster", default="h100", metavar="NAME|FILE", help="default: h100")
+    parser.add_argument(
+        "--staging-limit",
+        default="1GiB",
+        metavar="SIZE|none",
+        help="the most that a rank holds beyond its tensors; default: 1GiB",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from redist.model import plan_model, read_model
+
+    limit = None if args.staging_limit.lower() == "none" else args.staging_limit
+    plan = plan_model(read_model(args.model), cluster=args.cluster, staging_limit=limit)
+    if args.verify:
+        plan.verify()
+    if args.json:
+        print(json.dumps(plan.to_dict(), separators=(",", ":")))
+    else:
+        print(f"{plan}\nVerified." if args.verify else plan)
+    return 0

@@ -1,0 +1,125 @@
+"""What a model plan is made of: a table of moves, and the boxes that they name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from redist.dtypes import ITEMSIZE
+from redist.layout.tiles import Tiles
+from redist.model.groups import Group
+
+MAX_MOVES = 2**24
+MAX_ROUNDS = 2**16
+RANK_BITS = 32  # `number << RANK_BITS | rank` sorts by the number, then the rank
+
+
+class Boxes(NamedTuple):
+    """Boxes of one group's tensors in global coordinates, a row each."""
+
+    start: np.ndarray
+    shape: np.ndarray
+
+    def take(self, rows: np.ndarray) -> Boxes:
+        return Boxes(self.start[rows], self.shape[rows])
+
+    def held_by(self, tiles: Tiles, ranks: np.ndarray) -> np.ndarray:
+        """Whether each rank holds all of its box."""
+        position = tiles.positions(ranks)
+        held = position >= 0
+        for blocks, block, start, size in zip(tiles.blocks, tiles.block, self.start.T, self.shape.T):
+            mine = block[position]
+            held &= blocks.held_below(mine, start + size) - blocks.held_below(mine, start) == size
+        return held
+
+
+class Moves(NamedTuple):
+    """In a round, a sender gives a receiver some `elements` of a box, from the one numbered `first` on.
+
+    Elements are numbered row by row through the box of the group's first tensor, then of its second,
+    and so on. A sender that does not hold the box in the source forwards it from its target tensors.
+    A move from a rank to itself is a local copy.
+    """
+
+    group: np.ndarray
+    box: np.ndarray
+    first: np.ndarray
+    elements: np.ndarray
+    round: np.ndarray
+    sender: np.ndarray
+    receiver: np.ndarray
+
+    def take(self, rows: np.ndarray | slice) -> Moves:
+        return Moves(*(column[rows] for column in self))
+
+    def in_order(self) -> Moves:
+        return self.take(np.lexsort(self[::-1]))
+
+    def by_group(self, groups: int) -> Iterator[Moves]:
+        """Each group's part of moves that are in order."""
+        edges = np.searchsorted(self.group, np.arange(groups + 1)).tolist()
+        return (self.take(slice(low, high)) for low, high in zip(edges, edges[1:]))
+
+    def sent_bytes(self, groups: Sequence[Group]) -> np.ndarray:
+        """The bytes that each move puts in a message."""
+        return self.elements * itemsizes(groups)[self.group] * (self.sender != self.receiver)
+
+
+class Staging(NamedTuple):
+    """The bytes of all the messages that a rank sends and receives in a round."""
+
+    round: np.ndarray
+    rank: np.ndarray
+    nbytes: np.ndarray
+
+
+def staging(moves: Moves, groups: Sequence[Group]) -> Staging:
+    key = np.concatenate([moves.round << RANK_BITS | end for end in (moves.sender, moves.receiver)])
+    key, nbytes = summed(key, np.tile(moves.sent_bytes(groups), 2))
+    return Staging(*np.divmod(key, 2**RANK_BITS), nbytes)
+
+
+def itemsizes(groups: Sequence[Group]) -> np.ndarray:
+    return np.array([ITEMSIZE[group.dtype] for group in groups], np.int64)
+
+
+def summed(key: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct keys, and the exact sum of the values of each."""
+    distinct, which = np.unique(key, return_inverse=True)
+    return distinct, totals(which, values, len(distinct))
+
+
+def totals(index: np.ndarray, values: np.ndarray, length: int) -> np.ndarray:
+    """`np.bincount` in whole numbers."""
+    sums = np.zeros(length, values.dtype)
+    np.add.at(sums, index, values)
+    return sums
+
+
+def joined(tables: Sequence[Sequence[np.ndarray]], width: int) -> list[np.ndarray]:
+    """The columns of tables, one table below the other."""
+    return [np.concatenate(column) for column in zip(np.zeros((width, 0), np.int64), *tables)]
+
+
+def starts(lengths: np.ndarray) -> np.ndarray:
+    """Where each length begins when they are laid end to end."""
+    return lengths.cumsum() - lengths
+
+
+class Stretches(NamedTuple):
+    """Where an item and a share meet: `length` units from `offset` within the item."""
+
+    item: np.ndarray
+    share: np.ndarray
+    offset: np.ndarray
+    length: np.ndarray
+
+
+def dealt(items: np.ndarray, shares: np.ndarray) -> Stretches:
+    """Lay items of these lengths end to end, and cut that line into shares, which add up to the same."""
+    item_starts, share_starts = starts(items), starts(shares)
+    begin = np.union1d(item_starts[items > 0], share_starts[shares > 0])
+    item, share = (np.searchsorted(edges, begin, side="right") - 1 for edges in (item_starts, share_starts))
+    return Stretches(item, share, begin - item_starts[item], np.diff(begin, append=items.sum()))

@@ -1,0 +1,155 @@
+"""Turns routes into rounds that keep to the staging limit.
+
+Every link carries an equal share of its bytes in each of a number of turns. What a rank is sent in
+one round it forwards in the next, while its next share arrives.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from redist.cost import Cluster, pair_traffic
+from redist.cost.traffic import level_between
+from redist.layout.overlap import expand
+from redist.model.flows import pack
+from redist.model.groups import Group
+from redist.model.moves import (
+    MAX_MOVES,
+    MAX_ROUNDS,
+    RANK_BITS,
+    Moves,
+    dealt,
+    itemsizes,
+    joined,
+    staging,
+    starts,
+    summed,
+    totals,
+)
+from redist.model.parcels import Parcels
+from redist.model.routes import Routes
+
+_PIPELINE_TURNS = (1, 2, 4, 8, 16, 32, 64)  # more turns than the limit needs hide the forwarding better
+
+
+class Pace(NamedTuple):
+    turns: int
+    seconds: float
+
+
+class Schedule:
+    """Routes as trees: a send from the source, with all that forwards it.
+
+    Trees of one `outlet` use the same links after their first sender, so any bytes of theirs are as
+    good as any others for filling a round.
+    """
+
+    def __init__(self, routes: Routes, cluster: Cluster) -> None:
+        self.routes, self.cluster = routes, cluster
+        self.moving = routes.sender != routes.receiver
+        self.nbytes = routes.end - routes.begin
+        self.roots = np.flatnonzero(self.moving & (routes.depth == 0))
+        level = level_between(routes.sender, routes.receiver, cluster.domains)
+        links = np.where(routes.depth > 0, routes.sender, level) << RANK_BITS | routes.receiver
+        # Trees whose digests collide would make rounds less even, never wrong.
+        digest = totals(routes.root, _scrambled(links, routes.depth), len(links))
+        self.inlet = np.unique((level << RANK_BITS | routes.sender)[self.roots], return_inverse=True)[1]
+        _, example, self.outlet = np.unique(digest[self.roots], return_index=True, return_inverse=True)
+        self.tree_size = np.bincount(routes.root, minlength=len(links))
+        self.moves_a_turn = int(self.tree_size[self.roots[example]].sum() + self.inlet.max(initial=0) + 1)
+
+    @property
+    def most_turns(self) -> int:
+        """Leaves room for the rounds that forwarding and overfull rounds add."""
+        exact = 2**62 // max(1, int(self.nbytes[self.roots].sum()))
+        return max(1, min(MAX_ROUNDS // 4, MAX_MOVES // 2 // self.moves_a_turn, exact))
+
+    @property
+    def busiest(self) -> int:
+        """The most bytes that one rank sends and receives in all."""
+        ends = np.concatenate([self.routes.sender, self.routes.receiver])
+        return int(summed(ends, np.tile(self.nbytes * self.moving, 2))[1].max(initial=0))
+
+    def paces(self, limit: int | None) -> Iterator[Pace]:
+        """The numbers of turns worth trying, fewest first, with the time that each is expected to take."""
+        busiest, routes = self.busiest, self.routes
+        # Shares are rounded to whole elements, for which a little room is kept.
+        least = 1 if limit is None or busiest <= limit else -(-busiest // (limit - min(limit // 8, 4096)))
+        deepest = int(routes.depth.max(initial=0))
+        links = []
+        for depth in range(deepest + 1):
+            rows = routes.depth == depth
+            pair, nbytes = summed(routes.sender[rows] << RANK_BITS | routes.receiver[rows], self.nbytes[rows])
+            links.append((*np.divmod(pair, 2**RANK_BITS), nbytes))
+        for turns in [least, *(more for more in _PIPELINE_TURNS if deepest and more > least)]:
+            if turns > self.most_turns:
+                return
+            depths = Counter((max(0, at - turns + 1), min(at, deepest) + 1) for at in range(turns + deepest))
+            seconds = 0.0
+            for (low, high), rounds in depths.items():
+                sender, receiver, nbytes = joined(links[low:high], 3)
+                traffic = pair_traffic(sender, receiver, nbytes / turns, self.cluster.domains)
+                seconds += rounds * self.cluster.seconds(traffic)
+            yield Pace(turns, seconds)
+
+    def moves(self, turns: int, parcels: Parcels, groups: Sequence[Group]) -> Moves:
+        routes = self.routes
+        key = self.inlet << RANK_BITS | self.outlet
+        streams, nbytes = summed(key, self.nbytes[self.roots])
+        _, turn, amount = pack(streams >> RANK_BITS, streams % 2**RANK_BITS, nbytes, turns)
+        roots = self.roots[np.argsort(key, kind="stable")]
+        cut = dealt(self.nbytes[roots] * turns, amount)
+
+        member, piece = expand(starts(self.tree_size)[roots[cut.item]], self.tree_size[roots[cut.item]])
+        row, kept = np.argsort(routes.root, kind="stable")[member], np.flatnonzero(~self.moving)
+        low, high = cut.offset[piece] // turns, (cut.offset + cut.length)[piece] // turns
+        sent = (row, low, high, turn[cut.share[piece]] + routes.depth[row])
+        row, low, high, when = joined([sent, (kept, 0 * kept, self.nbytes[kept], 0 * kept)], 4)
+
+        line = starts(parcels.nbytes)
+        parcel = np.searchsorted(line, routes.begin[row], side="right") - 1
+        group = parcels.group[parcel]
+        first, stop = (
+            (routes.begin[row] - line[parcel] + at) // itemsizes(groups)[group] for at in (low, high)
+        )
+        moves = Moves(
+            group, parcels.box[parcel], first, stop - first, when, routes.sender[row], routes.receiver[row]
+        )
+        return moves.take(stop > first)
+
+
+def _scrambled(values: np.ndarray, salt: np.ndarray) -> np.ndarray:
+    """Numbers whose sums tell sets of values apart."""
+    bits = values.astype(np.uint64)
+    for _ in range(3):
+        bits = (
+            (bits ^ bits >> np.uint64(29)) * np.uint64(0x9E3779B97F4A7C15)
+            + salt.astype(np.uint64)
+            + np.uint64(1)
+        )
+    return bits
+
+
+def within_limit(moves: Moves, groups: Sequence[Group], limit: int | None) -> Moves:
+    """The moves with empty rounds dropped, and any round that rounding has overfilled made into several."""
+    staged = staging(moves, groups)
+    overfull = np.isin(moves.round, [] if limit is None else staged.round[staged.nbytes > limit])
+    overfull &= moves.sender != moves.receiver
+    sizes, used, pieces = itemsizes(groups).tolist(), Counter[tuple[int, int, int]](), []
+    for group, box, first, left, when, *ends in np.column_stack(moves.take(overfull)).tolist():
+        for extra in itertools.count():
+            count = min(left, (limit - max(used[when, extra, rank] for rank in ends)) // sizes[group])
+            if count:
+                pieces.append((group, box, first, count, when << RANK_BITS | extra, *ends))
+                used.update({(when, extra, rank): count * sizes[group] for rank in ends})
+            first, left = first + count, left - count
+            if not left:
+                break
+    fitting = moves._replace(round=moves.round << RANK_BITS).take(~overfull)
+    moves = Moves(*joined([fitting, list(np.array(pieces, np.int64).reshape(-1, len(moves)).T)], len(moves)))
+    return moves._replace(round=np.unique(moves.round, return_inverse=True)[1])

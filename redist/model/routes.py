@@ -1,0 +1,136 @@
+"""Chooses who sends each byte to each rank that wants it.
+
+All parcels lie end to end on one line of bytes, which is cut into parts wherever the choice changes.
+Routes grow in hops. A hop brings each part to one rank of every domain that wants it and lacks it,
+from a nearest rank that has it by then. Only ranks that want a part pass it on, so what they
+forward lies in their target tensors and needs no room between rounds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from redist.layout.overlap import expand
+from redist.model.flows import Shares, balance
+from redist.model.moves import RANK_BITS, starts
+from redist.model.parcels import Parcels
+
+_WAITING = -1
+
+
+class Routes(NamedTuple):
+    """The bytes `begin:end` of the line go from `sender` to `receiver`, after `depth` earlier sends.
+
+    `root` is the row of the first of those sends. A rank that keeps its own bytes is their sender.
+    """
+
+    begin: np.ndarray
+    end: np.ndarray
+    sender: np.ndarray
+    receiver: np.ndarray
+    depth: np.ndarray
+    root: np.ndarray
+
+
+def candidate_routes(parcels: Parcels, domains: Sequence[int]) -> Iterator[Routes]:
+    """Ever more forwarding: none; once into each node; into each wider domain; once out of the source."""
+    ranks = parcels.ranks
+    sizes = [1, *(size for size in domains if len(ranks) and ranks[0] // size != ranks[-1] // size)]
+    for levels in range(1, len(sizes) + 1):
+        yield _Router(parcels, ranks, sizes).route(sizes[:levels], seeded=False)
+    yield _Router(parcels, ranks, sizes).route(sizes, seeded=True)
+
+
+class _Router:
+    """A slot is a part on a rank that holds or wants it. Slots are sorted by part, then rank."""
+
+    def __init__(self, parcels: Parcels, ranks: np.ndarray, sizes: Sequence[int]) -> None:
+        self.ranks, self.reaches = ranks, [*sizes[1:], 2**RANK_BITS]
+        self.edges = np.append(0, parcels.nbytes.cumsum())
+        held, wanted = (claims.parcel << RANK_BITS | claims.rank for claims in (parcels.held, parcels.wanted))
+        self.key, slot = np.unique(np.append(held, wanted), return_inverse=True)
+        self.wanted = np.bincount(slot[len(held) :], minlength=len(self.key)) > 0
+        self.sender = np.full_like(self.key, _WAITING)
+        self.sender[slot[: len(held)]] = parcels.held.rank
+        self.sent, self.received = np.zeros((2, len(self.reaches) * len(ranks)), np.int64)
+
+    def route(self, sizes: Sequence[int], *, seeded: bool) -> Routes:
+        if seeded:
+            self._hop(sizes[-1], to_one_domain=True)
+        for size in reversed(sizes):
+            self._hop(size, to_one_domain=False)
+        part, rank = np.divmod(self.key, 2**RANK_BITS)
+        supplier = np.searchsorted(self.key, part << RANK_BITS | self.sender)
+        is_forwarded = self.sender[supplier] != rank[supplier]
+        root, depth = np.arange(len(part)), np.zeros_like(part)
+        while (climbing := is_forwarded[root]).any():
+            root, depth = np.where(climbing, supplier[root], root), depth + climbing
+        root = (self.wanted.cumsum() - 1)[root]
+        columns = (self.edges[part], self.edges[part + 1], self.sender, rank, depth, root)
+        return Routes(*(column[self.wanted] for column in columns))
+
+    def _hop(self, size: int, *, to_one_domain: bool) -> None:
+        holders, waiting = self.key[self.sender != _WAITING], self.key[self.sender == _WAITING]
+        low, high = _near(holders, waiting, size)
+        waiting = waiting[low == high]
+        demand_key = _domain_start(waiting, 2**RANK_BITS if to_one_domain else size)
+        _, first, count = np.unique(demand_key, return_index=True, return_counts=True)
+        part = waiting[first] >> RANK_BITS
+        nbytes = np.diff(self.edges)[part]
+
+        nearby = np.array([_near(holders, waiting[first], reach) for reach in self.reaches])
+        level = (nearby[:, 0] < nearby[:, 1]).argmax(0)
+        low, high = nearby[level, :, np.arange(len(level))].T
+        senders = self._balanced(holders, low, high, level, nbytes, self.sent)
+        receivers = self._balanced(waiting, first, first + count, level, nbytes, self.received)
+
+        begin = self.edges[part]
+        self._cut(np.concatenate([begin[shares.demand] + shares.offset for shares in (senders, receivers)]))
+        low, high = np.searchsorted(self.edges, [begin, begin + nbytes])
+        part, demand = expand(low, high - low)
+        line = starts(nbytes)
+        place = line[demand] + self.edges[part] - begin[demand]
+        sender, receiver = (
+            shares.link[np.searchsorted(line[shares.demand] + shares.offset, place, side="right") - 1]
+            for shares in (senders, receivers)
+        )
+        self.sender[np.searchsorted(self.key, part << RANK_BITS | receiver)] = sender
+
+    def _balanced(
+        self,
+        slots: np.ndarray,
+        first: np.ndarray,
+        last: np.ndarray,
+        level: np.ndarray,
+        nbytes: np.ndarray,
+        load: np.ndarray,
+    ) -> Shares:
+        """Each demand shared among the ranks of `slots[first:last]`. A rank has a link on each level."""
+        count = len(self.ranks)
+        links = (
+            np.searchsorted(self.ranks, slots % 2**RANK_BITS) + np.arange(len(self.reaches))[:, None] * count
+        )
+        shares = balance(links.ravel(), first + level * len(slots), last + level * len(slots), nbytes, load)
+        return shares._replace(link=np.tile(self.ranks, len(self.reaches))[shares.link])
+
+    def _cut(self, points: np.ndarray) -> None:
+        """Cut the line at more points. Each new part has the slots of the part that it was in."""
+        edges = np.union1d(self.edges, points)
+        was = np.searchsorted(self.edges, edges[:-1], side="right") - 1
+        low, high = np.searchsorted(self.key, [was << RANK_BITS, (was + 1) << RANK_BITS])
+        slot, part = expand(low, high - low)
+        self.edges, self.key = edges, part << RANK_BITS | self.key[slot] % 2**RANK_BITS
+        self.sender, self.wanted = self.sender[slot], self.wanted[slot]
+
+
+def _domain_start(key: np.ndarray, size: int) -> np.ndarray:
+    return key - key % 2**RANK_BITS % size
+
+
+def _near(slots: np.ndarray, key: np.ndarray, size: int) -> np.ndarray:
+    """For each key, where the slots of its part within its run of `size` ranks begin and end."""
+    start = _domain_start(key, size)
+    return np.searchsorted(slots, [start, start + size])

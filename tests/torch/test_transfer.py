@@ -1,0 +1,227 @@
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.profiler import ProfilerActivity, profile
+
+from examples import gpt2
+from redist import Layout, RedistError
+from redist.model import ModelPlan, plan_model
+from redist.torch import layout_of
+from redist.torch.model import transfer
+from tests.model.gpt2 import assert_bit_exact, engine_group, fsdp_state
+from tests.model.helpers import random_model, shards, slow_cluster
+from tests.torch.pool import device_mesh
+
+WIDTH, HEADS, VOCABULARY = 24, 4, 101
+TOKENS = torch.tensor([100, 0, 50, 51, 7, 99])
+
+
+def small_gpt2():
+    shapes = {"wte.weight": (VOCABULARY, WIDTH), "wpe.weight": (10, WIDTH)}
+    layer = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
+    layer |= {"ln_1": (1,), "ln_2": (1,)}
+    for name, sizes in (
+        {f"h.{n}.{name}": s for n in range(2) for name, s in layer.items()} | {"ln_f": (1,)}
+    ).items():
+        shapes[f"{name}.weight"], shapes[f"{name}.bias"] = (
+            [WIDTH * size for size in sizes],
+            [WIDTH * sizes[-1]],
+        )
+    generator = torch.Generator().manual_seed(0)
+    return {name: torch.randn(shape, generator=generator) / 3 for name, shape in shapes.items()}
+
+
+def whole_model_logits(weights):
+    """The same network from torch's own layers."""
+    renamed = {"attn.c_attn.": "self_attn.in_proj_", "attn.c_proj.": "self_attn.out_proj."}
+    renamed |= {"mlp.c_fc.": "linear1.", "mlp.c_proj.": "linear2.", "ln_1.": "norm1.", "ln_2.": "norm2."}
+    layer = torch.nn.TransformerEncoderLayer(
+        WIDTH, HEADS, 4 * WIDTH, 0, torch.nn.GELU("tanh"), norm_first=True
+    )
+    x = weights["wte.weight"][TOKENS] + weights["wpe.weight"][: len(TOKENS)]
+    for n in range(2):
+        layer.load_state_dict(
+            {
+                new + end: weights[f"h.{n}.{old}{end}"].t()
+                for old, new in renamed.items()
+                for end in ("weight", "bias")
+            }
+        )
+        x = layer(x, torch.nn.Transformer.generate_square_subsequent_mask(len(TOKENS)))
+    return (
+        torch.layer_norm(x, [WIDTH], weights["ln_f.weight"], weights["ln_f.bias"]) @ weights["wte.weight"].T
+    )
+
+
+def gpt2_on_rank(limit):
+    weights, engines = small_gpt2(), engine_group()
+    state = fsdp_state(weights)
+    plan = plan_model(gpt2.describe(weights), staging_limit=limit)
+    out = transfer(plan, {name: -tensor for name, tensor in state.items()})
+    addresses = [shard.data_ptr() for shard in out.values()]
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        again = transfer(plan, state, out=out)
+    assert [shard.data_ptr() for shard in again.values()] == addresses
+    changes = sorted((e.start_ns(), e.nbytes()) for e in profiler.profiler.kineto_results.events())
+    assert limit / 4 < np.cumsum([nbytes for _, nbytes in changes]).max() <= limit
+    for name, tensor in state.items():
+        assert torch.equal(tensor.to_local(), weights[name].chunk(4)[dist.get_rank()])
+    if dist.get_rank() in gpt2.ENGINES:
+        assert_bit_exact(out, weights, engines.rank())
+        return gpt2.logits(out, TOKENS, heads=HEADS, vocabulary=VOCABULARY, group=engines)
+    return out
+
+
+def test_gpt2_goes_from_fsdp_to_tensor_parallel(six_ranks):
+    results = six_ranks.run(gpt2_on_rank, 8192)
+    assert results[:4] == [{}] * 4
+    torch.testing.assert_close(torch.cat(results[4:], 1), whole_model_logits(small_gpt2()))
+
+
+def random_bits(numbers, dtype):
+    """A tensor whose bytes follow from `numbers`, with its dimensions stored in reverse."""
+    dtype = getattr(torch, dtype)
+    data = numbers.reshape(-1, 1) * np.arange(37, 37 + dtype.itemsize) % (2 if dtype == torch.bool else 256)
+    tensor = torch.tensor(data.ravel().tolist(), dtype=torch.uint8).clone(
+        memory_format=torch.contiguous_format
+    )
+    tensor = (
+        tensor.view(dtype).view(numbers.shape) if numbers.size else torch.empty(numbers.shape, dtype=dtype)
+    )
+    backwards = list(range(tensor.ndim))[::-1]
+    return tensor.permute(backwards).contiguous().permute(backwards)
+
+
+def bits_of(tensors):
+    return {
+        name: (t.shape, t.dtype, t.unsqueeze(-1).view(torch.uint8).tolist()) for name, t in tensors.items()
+    }
+
+
+def model_on_rank(model, limit, into_buffers):
+    plan = plan_model(model, cluster=slow_cluster(2), staging_limit=limit)
+    source, expected = (
+        {
+            name: random_bits(a, model[name][2])
+            for name, a in shards(model, side).get(dist.get_rank(), {}).items()
+        }
+        for side in (0, 1)
+    )
+    before = bits_of(source)
+    out = {name: torch.empty_like(tensor) for name, tensor in expected.items()} if into_buffers else None
+    assert bits_of(transfer(plan, source, out=out)) == bits_of(expected)
+    assert bits_of(source) == before
+
+
+def fits_six_ranks(model):
+    return all(max(end.mesh.ranks) < 6 for *ends, _ in model.values() for end in ends)
+
+
+def test_random_models_of_mixed_dtypes(six_ranks):
+    models = (random_model(seed, arrangements=[[1], [2], [3], [5], [2, 2], [2, 3]]) for seed in range(40))
+    for number, model in enumerate(filter(fits_six_ranks, models)):
+        six_ranks.run(model_on_rank, model, [None, 301, 2000][number % 3], number % 2)
+
+
+def dtensors_on_rank():
+    mesh, whole = device_mesh((2, 2)), torch.arange(70.0).view(7, 10)
+    source = {"w": torch.nn.Parameter(distribute_tensor(whole, mesh, [Shard(0), Shard(0)]))}
+    out = {"w": torch.nn.Parameter(distribute_tensor(-whole, mesh, [Replicate(), Shard(1)]))}
+    source["same"] = out["same"] = distribute_tensor(whole, mesh, [Shard(1), Shard(0)])
+    with torch.inference_mode():
+        source["frozen"], out["frozen"] = source["w"], out["w"].clone()
+    plan = plan_model({name: (layout_of(t), layout_of(out[name]), t.dtype) for name, t in source.items()})
+    for name, tensor in transfer(plan, source, out=out).items():
+        assert tensor is out[name]
+        assert (
+            torch.equal(tensor.detach().to_local(), whole.chunk(2, 1)[dist.get_rank() % 2]) or name == "same"
+        )
+    assert torch.equal(out["same"].full_tensor(), whole)
+
+
+def test_dtensors_and_parameters_are_filled_in_place(four_ranks):
+    four_ranks.run(dtensors_on_rank)
+
+
+def faulty_on_rank(fault):
+    mesh, rank = device_mesh((4,)), dist.get_rank()
+    ends = [Layout.parse(f"{cut} of (4, 4) on a=4") for cut in ("a, _", "_, a")]
+    model = dict.fromkeys("ab", (*ends, "float32"))
+    plan, other = plan_model(model), plan_model(model, staging_limit=8)
+    source, out = (
+        {name: make(shape) for name in "ab"} for make, shape in ((torch.ones, (1, 4)), (torch.zeros, (4, 1)))
+    )
+    buffers, good = list(out.values()), (plan, dict(source), dict(out))
+
+    def posing(placement):
+        return DTensor.from_local(source["b"], mesh, [placement], shape=torch.Size((4, 4)), stride=(4, 1))
+
+    if rank == 2:
+        plan = other if fault == "plan" else plan
+        source |= {
+            "shape": {"b": torch.ones(4, 1)},
+            "dtype": {"b": source["b"].double()},
+            "extra": {"c": source["b"]},
+            "list": {"b": [1.0]},
+            "meta": {"b": source["b"].to("meta")},
+            "placement": {"b": posing(Shard(1))},
+            "partial": {"b": posing(Partial())},
+        }.get(fault, {})
+        out |= {
+            "out": {"b": torch.zeros(4)},
+            "alias": {"b": good[1]["a"].view(4, 1)},
+            "expanded": {"b": torch.zeros(1, 1).expand(4, 1)},
+        }.get(fault, {})
+        if fault == "missing":
+            del out["b"]
+    with pytest.raises(RedistError) as caught:
+        transfer(plan, source, out=out, device="nowhere" if (rank, fault) == (2, "device") else None)
+    assert not any(buffer.any() for buffer in buffers)
+    assert all(shard.all() for shard in transfer(*good[:2], out=good[2]).values())
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (
+            "shape",
+            "rank 2: state_dict: b: the shard is torch.float32[4, 1], but the plan needs torch.float32[1, 4]",
+        ),
+        ("dtype", "the shard is torch.float64[1, 4]"),
+        ("extra", "the plan has no tensor 'c'"),
+        ("list", "expected a tensor"),
+        ("meta", "holds its values"),
+        ("placement", "the DTensor is [_, dim0]"),
+        ("partial", "sum(dim0)"),
+        ("out", "rank 2: out: b: the shard is torch.float32[4],"),
+        ("alias", "b: it shares memory with the source 'a'"),
+        ("expanded", "expanded"),
+        ("missing", "out: 'b' is missing"),
+        ("device", "nowhere"),
+        ("plan", "disagree on the plan"),
+    ],
+)
+def test_bad_input_on_one_rank_stops_all_before_any_write(four_ranks, fault, message):
+    errors = four_ranks.run(faulty_on_rank, fault)
+    assert message in errors[2]
+    assert all("[2]" in errors[rank] for rank in (0, 1, 3))
+
+
+def bad_plans_on_rank():
+    ends = [Layout.parse(f"a of (8) on a={size}") for size in (4, 2, 8)]
+    damaged = plan_model({"w": (*ends[:2], "int8")}).to_dict()
+    damaged["groups"][0]["moves"].pop()
+    for plan, message in (
+        (ModelPlan.from_dict(damaged), "lacks"),
+        (plan_model({"w": (*ends[1:], "int8")}), "needs rank 7, but the job has 4"),
+        (damaged, "must be a ModelPlan"),
+    ):
+        with pytest.raises(RedistError, match=message):
+            transfer(plan, {})
+
+
+def test_bad_plans_are_not_run(four_ranks):
+    four_ranks.run(bad_plans_on_rank)
