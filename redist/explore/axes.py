@@ -1,0 +1,99 @@
+"""The traffic of collectives, with symbols for the sizes of a mesh's axes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from redist.cost import GroupTraffic
+from redist.cost.traffic import Traffic
+from redist.errors import RedistError
+from redist.layout import Layout
+from redist.layout.mesh import Digit, boundaries, is_chain
+from redist.ops import Collective, Concat, Groups, Step
+from redist.plans import Plan
+
+
+class AxisSymbols:
+    """Each stride at which a plan cuts its ranks, as an expression in the source's axes.
+
+    Where the plan factors an axis, the minor factors keep their sizes and the major one takes the rest.
+    """
+
+    def __init__(self, plan: Plan, domains: Sequence[int], symbol: Callable[[str, int], Any]) -> None:
+        import sympy
+
+        layouts = [plan.source, *(step.result for step in plan.steps)]
+        self.mesh, self.domains = plan.source.mesh, [size for size in domains if size > 1]
+        self.all_domains = domains
+        self.strides = sorted(set().union(*(boundaries(layout.mesh) for layout in layouts)))
+        if not all(layout.mesh._is_default and layout.mesh.size == self.mesh.size for layout in layouts):
+            raise _refusal("its meshes do not all have the ranks 0, 1, 2, ... in order")
+        if not all(layout._is_even(dim) for layout in layouts for dim in range(len(layout.shape))):
+            raise _refusal("it cuts a dimension unevenly")
+        if not is_chain([*self.strides, *(size for size in domains if size < self.mesh.size)]):
+            raise _refusal("its axes do not nest in each other and in the cluster's levels")
+        self.symbolic = {1: sympy.Integer(1)}
+        for name, (stride, size) in reversed(self.mesh._digits.items()):
+            inner = self.symbolic[stride]
+            self.symbolic |= {s: inner * (s // stride) for s in self.strides if stride < s < stride * size}
+            if size > 1:
+                self.symbolic[stride * size] = inner * symbol(name, size)
+
+    def traffic(self, step: Step, numeric: Traffic, moved: int) -> tuple[GroupTraffic, Any]:
+        """A step's traffic, and the bytes that all ranks send."""
+        if not isinstance(step, Collective) or not isinstance(numeric, GroupTraffic):
+            raise _refusal(f"its {step.op} pairs ranks one by one; try a plan made with ops='mindspore'")
+        digits = self._digits(step)
+        members = self._count(digits)
+        spread = (*(self._count(digits, within) for within in self.all_domains), members)
+        whole = step.result if isinstance(step, Concat) else step.source
+        growth = self._tile_growth(whole)
+        ranks = self.symbolic[self.mesh.size] / self.mesh.size
+        share = (members - 1) / members * step._members / (step._members - 1)
+        traffic = numeric._replace(nbytes=numeric.nbytes * growth, spreads=(spread,))
+        return traffic, moved * growth * ranks * share
+
+    def conditions(self) -> tuple[Any, ...]:
+        """No axis or factor may shrink to one rank, nor cross the edge of a level."""
+        import sympy
+
+        sizes = [self.symbolic[high] / self.symbolic[low] for low, high in itertools.pairwise(self.strides)]
+        conditions = [size > 1 for size in sizes]
+        for domain in self.domains:
+            below = self.symbolic[max(stride for stride in self.strides if stride <= domain)]
+            above = [self.symbolic[stride] > domain for stride in self.strides if stride > domain]
+            conditions += (
+                [sympy.Eq(below, domain)] if domain in self.strides else [below < domain, *above[:1]]
+            )
+        return tuple(condition for condition in conditions if condition.free_symbols)
+
+    def _digits(self, step: Collective) -> list[Digit]:
+        groups = np.sort(step.groups)
+        groups = groups[groups[:, 0].argsort()]
+        digits = [
+            Digit(low, high // low) for low, high in itertools.pairwise(self.strides) if low in groups[0]
+        ]
+        if not np.array_equal(groups, Groups(self.mesh, tuple(digits)).table()):
+            raise _refusal(f"the groups of its {step.op} do not follow the axes")
+        return digits
+
+    def _count(self, digits: Iterable[Digit], within: float = math.inf) -> Any:
+        """How many ranks of a run of `within` differ in these digits alone."""
+        return math.prod(
+            (self.symbolic[stride * size] if stride * size <= within else within) / self.symbolic[stride]
+            for stride, size in digits
+            if stride < within
+        )
+
+    def _tile_growth(self, layout: Layout) -> Any:
+        axes = list(itertools.chain(*layout.tensor_map))
+        return layout._count(axes) / self._count(map(layout.mesh._digits.__getitem__, axes)) if axes else 1
+
+
+def _refusal(cause: str) -> RedistError:
+    return RedistError(f"this plan has no formula in axis sizes, so leave out axes=True: {cause}")

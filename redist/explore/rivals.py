@@ -1,0 +1,132 @@
+"""Other plans for the same problem: those that lost, and those that trade time for memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from redist import planner
+from redist.cost import Cluster, step_traffic
+from redist.dtypes import ITEMSIZE
+from redist.errors import RedistError
+from redist.explore.wording import TIE, instance_of, steps_text
+from redist.layout import Layout
+from redist.ops import OPERATOR_SETS, Collective, PointToPoint
+from redist.plans import Plan
+from redist.solve.search import Request
+from redist.text import bytes_text, seconds_text
+
+_NUDGE = 1e-4
+
+
+class Alternative(NamedTuple):
+    """Another plan, how it was come by, and why it was not chosen."""
+
+    name: str
+    plan: Plan
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name} ({steps_text(self.plan)}): {seconds_text(self.plan.cost.seconds)}; {self.reason}"
+
+
+def alternatives(plan: Plan) -> list[Alternative]:
+    """Other plans for a plan's problem, fastest first; for a dynamic plan, at its hints.
+
+    They are the greedy plan, and the best plans under other operator sets, with no memory limit, and
+    without each operator that the plan uses.
+    """
+    chosen = instance_of(Plan, "the plan", plan)._typical
+    found = {_outline(chosen): Alternative("", chosen, "")}
+    for name, rival in _rivals(chosen):
+        if _outline(rival) not in found:
+            found[_outline(rival)] = Alternative(name, rival._replace(name=name), _reason(chosen, rival))
+    return sorted(list(found.values())[1:], key=lambda other: other.plan.cost.seconds)
+
+
+def _outline(plan: Plan) -> tuple[Any, ...]:
+    """What tells plans apart for a reader: not which of two like axes moves first."""
+    return steps_text(plan), f"{plan.cost.seconds:.9g}", plan.cost.bytes, plan.cost.tile_bytes
+
+
+def _rivals(plan: Plan) -> Iterator[tuple[str, Plan]]:
+    yield "greedy", planner.greedy_plan(plan.source, plan.target, dtype=plan.dtype, cluster=plan.cluster)
+    own, limit = OPERATOR_SETS[plan.ops or "all"], plan.memory_limit if plan.ops else "auto"
+    used = dict.fromkeys(step.op for step in plan.steps if isinstance(step, Collective | PointToPoint))
+    searches = [
+        *((f"ops={name!r}", ops, limit) for name, ops in OPERATOR_SETS.items()),
+        ("no memory limit", own, None),
+        *((f"without {op}", own - {op}, limit) for op in used),
+    ]
+    for name, ops, allowed in searches:
+        with suppress(RedistError):  # these operators cannot do it within the limit
+            request = Request(plan.source, plan.target, plan.dtype, plan.cluster, ops)
+            steps, _ = planner.cheapest_steps(request, allowed)
+            yield name, Plan._made(plan.source, plan.target, tuple(steps), plan.dtype, plan.cluster)
+
+
+def _reason(chosen: Plan, rival: Plan) -> str:
+    ours, theirs = chosen.cost, rival.cost
+    bars = []
+    limit = ours.tile_bytes if chosen.memory_limit == "auto" else chosen.memory_limit
+    if isinstance(limit, int) and theirs.tile_bytes > limit:
+        bars.append(f"its tile of {bytes_text(theirs.tile_bytes)} is over the limit of {bytes_text(limit)}")
+    if outside := sorted({step.op for step in rival.steps} - OPERATOR_SETS[chosen.ops or "all"]):
+        bars.append(f"ops={chosen.ops!r} has no {' or '.join(outside)}")
+    if math.isclose(ours.seconds, theirs.seconds, rel_tol=TIE):
+        return f"as fast, but {' and '.join(bars)}" if bars else "as fast, so either will do"
+    if theirs.seconds < ours.seconds:
+        gain = f"{seconds_text(ours.seconds - theirs.seconds)} faster"
+        return f"{gain}, but {' and '.join(bars)}" if bars else f"{gain}, and nothing rules it out"
+    return "; ".join([f"{seconds_text(theirs.seconds - ours.seconds)} slower{_causes(chosen, rival)}", *bars])
+
+
+def _causes(chosen: Plan, rival: Plan) -> str:
+    if not isinstance(chosen.cluster, Cluster):
+        return ""
+    whole = rival.cost.seconds - chosen.cost.seconds
+    wire = _wire_seconds(rival, chosen.cluster) - _wire_seconds(chosen, chosen.cluster)
+    parts = sorted([(wire, "on the wire"), (whole - wire, "in start-up")], reverse=True)
+    return ": " + ", ".join(
+        f"{seconds_text(abs(seconds))} {'more' if seconds > 0 else 'less'} {where}"
+        for seconds, where in parts
+        if abs(seconds) > whole / 1000
+    )
+
+
+def _wire_seconds(plan: Plan, cluster: Cluster) -> float:
+    """The part of a plan's time that grows with the tensor, under the algorithms chosen at its size."""
+    size = ITEMSIZE[plan.dtype] * (1 + _NUDGE)
+    larger = sum(cluster.seconds(step_traffic(step, size, cluster.domains)) for step in plan.steps)
+    return (larger - plan.cost.seconds) / _NUDGE
+
+
+def frontier(
+    source: Layout,
+    target: Layout,
+    *,
+    dtype: Any = "bfloat16",
+    cluster: Any = "h100",
+    ops: str = "all",
+    hints: Mapping[Any, int] | None = None,
+) -> list[Plan]:
+    """The plans that no other plan found beats in both time and largest tile, smallest tile first."""
+
+    def within(limit: int | str | None) -> Plan:
+        return planner.plan(
+            source, target, dtype=dtype, cluster=cluster, ops=ops, memory_limit=limit, hints=hints
+        )
+
+    plans = [within("auto"), within(None)]
+    while plans[-1].cost.tile_bytes > plans[0].cost.tile_bytes:
+        try:
+            plans.append(within(plans[-1].cost.tile_bytes - 1))
+        except RedistError:  # a search that runs out of work may miss what another found
+            break
+    best: list[Plan] = []
+    for plan in sorted(plans, key=lambda plan: (plan.cost.tile_bytes, plan.cost.seconds)):
+        if not best or plan.cost.seconds < best[-1].cost.seconds * (1 - TIE):
+            best.append(plan)
+    return best

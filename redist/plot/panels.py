@@ -1,0 +1,105 @@
+"""Draws layouts side by side, as tiles labelled by rank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.figure import Figure
+
+from redist.plot.canvas import picture, wrapped
+from redist.plot.colours import DISTINCT, ink_on, rank_colours
+from redist.plot.stages import Stage, all_ranks, key_text, panel_points, remarks
+from redist.plot.tiling import Side
+
+_PAGE_WIDTH = 12  # inches
+_MARGIN_ACROSS, _MARGIN_DOWN = 0.75, 1.0  # inches around a panel, for its title and its ticks
+_LEAST_OUTLINED = 4  # points; outlines would hide thinner tiles
+
+
+def draw_stages(stages: Sequence[Stage], title: str) -> Figure:
+    ranks = all_ranks(stages)
+    width, height = panel_points(stages)
+    across, down = width / 72 + _MARGIN_ACROSS, height / 72 + _MARGIN_DOWN
+    rows = math.ceil(len(stages) / (_PAGE_WIDTH // across))
+    columns = math.ceil(len(stages) / rows)
+    ramp = len(ranks) > len(DISTINCT)
+    inches = max(columns * across + 0.8 * ramp, 4)
+    with picture(inches, rows * down + 0.5) as figure:
+        panels = [figure.add_subplot(rows, columns, number + 1) for number in range(len(stages))]
+        for axes, stage in zip(panels, stages):
+            _frame(axes, stage, across)
+        if title:
+            figure.suptitle(wrapped(title, inches))
+        figure.supxlabel(wrapped(key_text(stages), inches + 1), fontsize=8, color="#555555")
+        if ramp:
+            _rank_bar(figure, panels, ranks)
+        figure.draw_without_rendering()  # the labels need to know how large the panels came out
+        for axes, stage in zip(panels, stages):
+            _fill(axes, stage, ranks, axes.bbox.width * 72 / figure.dpi, axes.bbox.height * 72 / figure.dpi)
+    return figure
+
+
+def _frame(axes: Axes, stage: Stage, inches: float) -> None:
+    tiling = stage.tiling
+    lines = [stage.heading, wrapped(stage.notation, inches - 0.3)]
+    axes.set(xlim=(0, 1), ylim=(1, 0), title="\n".join(filter(None, lines)))
+    axes.set_xlabel(tiling.columns.title or " ", labelpad=1)
+    axes.set_ylabel(tiling.rows.title, labelpad=1)
+    for axis, side in ((axes.xaxis, tiling.columns), (axes.yaxis, tiling.rows)):
+        _ticks(axis, side, stage.dynamic)
+    axes.tick_params(labelsize=8, length=2, pad=2)
+
+
+def _ticks(axis: Axis, side: Side, dynamic: bool) -> None:
+    """A few indices of the side's outermost cut dimension, at its cut points."""
+    dims = side.cut_dims or side.dims
+    if dynamic or not dims or (len(dims) > 1 and not side.cut_dims):
+        axis.set_ticks([])
+        return
+    edges = side.strips[side.dims.index(dims[0])].edges
+    marks = np.linspace(0, edges[-1], 9 if edges[-1] < 100 else 5)
+    nearest = edges[np.abs(edges[:, None] - marks).argmin(0)]
+    shown = np.unique(nearest[np.abs(nearest - marks) < marks[1] / 2.9])
+    axis.set_ticks(shown / edges[-1], list(map(str, shown)))
+
+
+def _fill(axes: Axes, stage: Stage, ranks: np.ndarray, width: float, height: float) -> None:
+    tiling = stage.tiling
+    rows, columns, colours = tiling.rows, tiling.columns, tiling.colours(ranks)
+    axes.pcolormesh(columns.edges, rows.edges, colours, rasterized=tiling.cells > 1024)
+    for side, points, draw in ((rows, height, axes.hlines), (columns, width, axes.vlines)):
+        room = points / side.cells
+        if room >= _LEAST_OUTLINED:
+            draw(side.edges[1:-1], 0, 1, colors="white", linewidths=min(1.5, room / 16))
+        if len(side.cut_dims) > 1:
+            outer = side.edges[:: side.cells // side.shape[side.dims.index(side.cut_dims[0])]]
+            draw(outer[1:-1], 0, 1, colors="black", linewidths=min(1.5, max(0.7, room / 16)))
+    size, labels = tiling.labels(width, height)
+    axes.xaxis.label.set_text("; ".join(filter(None, [columns.title, *remarks(tiling, len(labels))])))
+    for row, column, text in labels:
+        axes.text(
+            columns.middle(column),
+            rows.middle(row),
+            text,
+            color=ink_on(colours[row, column]),
+            fontsize=size,
+            ha="center",
+            va="center_baseline" if "\n" not in text else "center",
+            in_layout=False,
+        )
+
+
+def _rank_bar(figure: Figure, panels: Sequence[Axes], ranks: np.ndarray) -> None:
+    scale = ScalarMappable(
+        Normalize(-0.5, len(ranks) - 0.5), ListedColormap(rank_colours(min(len(ranks), 256)))
+    )
+    bar = figure.colorbar(scale, ax=panels, label="first rank that holds the tile", fraction=0.02, pad=0.02)
+    places = [*range(0, len(ranks) - len(ranks) // 8, math.ceil(len(ranks) / 4)), len(ranks) - 1]
+    bar.set_ticks(places, labels=list(map(str, ranks[places])))
+    bar.ax.invert_yaxis()

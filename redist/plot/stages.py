@@ -1,0 +1,100 @@
+"""What a picture of layouts or of a plan shows: a titled tiling for each panel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from redist.errors import RedistError
+from redist.layout import Layout
+from redist.layout.notation import mesh_text, shape_text
+from redist.plans import Plan
+from redist.plot.tiling import Tiling, orient, rank_list, with_sizes
+from redist.report import operator_text
+from redist.text import seconds_text
+
+MAX_MESH_TEXT = 70
+
+
+class Stage(NamedTuple):
+    heading: str
+    notation: str
+    tiling: Tiling
+    dynamic: bool  # its sizes are stand-ins, and not to be shown
+
+
+def layout_stages(layouts: Sequence[Layout]) -> list[Stage]:
+    """A panel for each layout. The shape and the mesh are named only where the layouts differ in them."""
+    shapes, meshes = ({getattr(layout, field) for layout in layouts} for field in ("shape", "mesh"))
+    tilings = [Tiling(with_sizes(layout)) for layout in layouts]
+    orient(tilings)
+    return [
+        Stage("", notation(layout, len(shapes) > 1, len(meshes) > 1), tiling, layout._is_dynamic)
+        for layout, tiling in zip(layouts, tilings)
+    ]
+
+
+def plan_stages(plan: Plan) -> list[Stage]:
+    """The source, then what each step leaves, always in the shape of the user's tensor.
+
+    A reshape to or from a finer view moves nothing, so it gets no panel of its own.
+    """
+    typical = plan._typical
+    ends = (typical.source.shape, typical.target.shape)
+    dynamic = plan._sizes is not None
+    stages = [Stage("source", plan.source._map_text(), Tiling(typical.source), dynamic)]
+    for number, (step, sized, cost) in enumerate(zip(plan.steps, typical.steps, plan.step_costs), 1):
+        text = notation(
+            step.result, step.result.shape != plan.source.shape, step.result.mesh != plan.source.mesh
+        )
+        tiling = _in_users_shape(sized.result, ends)
+        if step.op != "reshape" or tiling.shape != stages[-1].tiling.shape:
+            time = f", {seconds_text(cost.seconds)}" if cost.seconds else ""
+            stages.append(Stage(f"step {number}: {operator_text(step)}{time}", text, tiling, dynamic))
+        elif sized.result.shape in ends and len(stages) > 1:
+            stages[-1] = stages[-1]._replace(notation=text)
+    orient([stage.tiling for stage in stages])
+    return stages
+
+
+def _in_users_shape(layout: Layout, shapes: Sequence[tuple[int, ...]]) -> Tiling:
+    for shape in shapes if layout.shape not in shapes else ():
+        with suppress(RedistError):  # not a view of that shape, or too finely striped in it
+            return Tiling(layout, shape)
+    return Tiling(layout)
+
+
+def notation(layout: Layout, with_shape: bool, with_mesh: bool) -> str:
+    mesh = mesh_text(layout.mesh)
+    mesh = mesh if len(mesh) <= MAX_MESH_TEXT else mesh[:MAX_MESH_TEXT] + "…"
+    return layout._map_text() + f" of {shape_text(layout.shape)}" * with_shape + f" on {mesh}" * with_mesh
+
+
+def all_ranks(stages: Sequence[Stage]) -> np.ndarray:
+    return np.unique(np.concatenate([stage.tiling.tiles.ranks for stage in stages]))
+
+
+def remarks(tiling: Tiling, labelled: int) -> list[str]:
+    """What a panel does not show."""
+    idle = tiling.idle
+    empty = [f"{rank_list(idle)} {'hold' if idle[1:] else 'holds'} nothing"] if idle else []
+    return empty + [f"{labelled} of {tiling.cells} labelled"] * (labelled < tiling.cells)
+
+
+def key_text(stages: Sequence[Stage]) -> str:
+    tiles = [stage.tiling.tiles for stage in stages]
+    copies = ["commas separate copies"] * any(t.copies > 1 for t in tiles)
+    terms = ["+ joins partial terms"] * any(t.terms > 1 for t in tiles)
+    return "; ".join(["Labels are ranks", *copies, *terms]) + "."
+
+
+def panel_points(stages: Sequence[Stage]) -> tuple[float, float]:
+    """A width and a height for the panels that leave room for labels, within reason."""
+    digits = len(str(all_ranks(stages)[-1]))
+    across = max(stage.tiling.columns.cells for stage in stages) * (5 * digits + 4)
+    down = max(stage.tiling.rows.cells for stage in stages) * 9
+    few = all(stage.tiling.tiles.ranks.size <= 16 for stage in stages)
+    return float(np.clip(across, 150 if few else 200, 310)), float(np.clip(down, 100 if few else 150, 290))

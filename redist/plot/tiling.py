@@ -1,0 +1,238 @@
+"""A layout flattened to a grid of cells, with the colour and the label of each.
+
+Nothing here needs matplotlib: figures and Jupyter's pictures are both drawn from it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from redist.errors import RedistError
+from redist.layout import Layout
+from redist.layout.blocks import Blocks
+from redist.layout.tiles import Tiles
+from redist.plot.colours import rank_colours
+
+MAX_CELLS = 2**16
+FONT_SIZES = (12, 10, 9, 8, 7)  # points
+_LETTER_WIDTH, _LINE_HEIGHT = 0.64, 1.15  # of the font size
+
+
+class Label(NamedTuple):
+    row: int
+    column: int
+    text: str
+
+
+class Strip:
+    """One dimension, cut at every edge of its blocks."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self.blocks = blocks
+        self.edges = np.unique([0, blocks.length, *blocks.start.ravel(), *blocks.stop.ravel()])
+        self.cells = len(self.edges) - 1
+
+    @cached_property
+    def first_block(self) -> np.ndarray:
+        """For each cell, the first block that holds it."""
+        start, stop = self.blocks.start, self.blocks.stop
+        block, interval = np.nonzero(stop > start)
+        return block[np.unique(start[block, interval], return_index=True)[1]]
+
+    def holding(self, cell: int) -> np.ndarray:
+        """The blocks that hold a cell: several, where heads are copied."""
+        at = self.edges[cell]
+        return np.flatnonzero(((self.blocks.start <= at) & (at < self.blocks.stop)).any(1))
+
+
+class Side:
+    """The dimensions that run along one side of the picture, the later ones nested in the earlier."""
+
+    def __init__(self, dims: Sequence[int], strips: Sequence[Strip]) -> None:
+        self.dims = list(dims)
+        self.strips = [strips[dim] for dim in dims]
+        self.shape = [strip.cells for strip in self.strips]
+        self.cells = math.prod(self.shape)
+
+    @cached_property
+    def edges(self) -> np.ndarray:
+        """Where the cells meet, from 0 to 1."""
+        widths = np.ones(1)
+        for strip in self.strips:
+            widths = np.outer(widths, np.diff(strip.edges) / strip.blocks.length).ravel()
+        return np.append(0, widths.cumsum())
+
+    def middle(self, cell: int) -> float:
+        return float(self.edges[cell : cell + 2].mean())
+
+    @property
+    def cut_dims(self) -> list[int]:
+        return [dim for dim, cells in zip(self.dims, self.shape) if cells > 1]
+
+    @property
+    def title(self) -> str:
+        dims = self.cut_dims or self.dims
+        if len(self.cut_dims) > 1:
+            return " within ".join(f"dim {dim}" for dim in reversed(dims))
+        return f"dim{'s' * (len(dims) > 1)} {', '.join(map(str, dims))}" if dims else ""
+
+
+class Tiling:
+    """Where the tensor lies under `layout`, seen in `shape`, which `layout.shape` must refine."""
+
+    def __init__(self, layout: Layout, shape: Sequence[int] | None = None) -> None:
+        self.shape = tuple(layout.shape if shape is None else shape)
+        if 0 in self.shape:
+            raise RedistError(f"a tensor of shape {self.shape} is empty, so there is nothing to draw")
+        self.tiles = Tiles(layout, _runs(layout.shape, self.shape))
+        self.strips = [Strip(blocks) for blocks in self.tiles.blocks]
+        self.cells = math.prod(strip.cells for strip in self.strips)
+        if self.cells > MAX_CELLS:
+            raise RedistError(
+                f"the picture would have {self.cells:,} tiles, over the limit of {MAX_CELLS:,}; "
+                "draw the layout on a smaller mesh"
+            )
+        orient([self])
+
+    def turn(self, first_across: int) -> None:
+        """Let the dimensions before this one run down the picture, and the others across."""
+        self.rows = Side(range(first_across), self.strips)
+        self.columns = Side(range(first_across, len(self.shape)), self.strips)
+
+    def colours(self, ranks: np.ndarray) -> np.ndarray:
+        """Each cell's colour, that of its first holder among the sorted `ranks`, as [row, column, rgb]."""
+        tile = np.zeros(1, np.int64)
+        for strip in self.strips:
+            tile = (tile[:, None] * strip.blocks.count + strip.first_block).ravel()
+        first = self.tiles.ranks[self.tiles.holder].min((1, 2))[tile]
+        colours = rank_colours(len(ranks))[np.searchsorted(ranks, first)]
+        return colours.reshape(self.rows.cells, self.columns.cells, 3)
+
+    def holders(self, row: int, column: int) -> np.ndarray:
+        """The ranks that hold a cell, as [copy, partial term]."""
+        cells = np.unravel_index(row * self.columns.cells + column, [s.cells for s in self.strips] or [1])
+        tile = np.zeros(1, np.int64)
+        for strip, cell in zip(self.strips, cells):
+            tile = (tile[:, None] * strip.blocks.count + strip.holding(int(cell))).ravel()
+        ranks = self.tiles.ranks[self.tiles.holder[tile]].swapaxes(1, 2).reshape(-1, self.tiles.terms)
+        return ranks[np.argsort(ranks.min(1))]
+
+    def labels(self, width: float, height: float) -> tuple[int, list[Label]]:
+        """A font size, and the labels that fit a picture of this many points.
+
+        Where not all fit, every second, fourth, ... row or column has one.
+        """
+        cell = (width / self.columns.cells, height / self.rows.cells)
+        sample = self.holders(self.rows.cells - 1, self.columns.cells - 1)
+        wordings = [
+            (form, size)
+            for form, text in enumerate(holder_texts(sample))
+            for size in FONT_SIZES
+            if all(need <= room for need, room in zip(_extent(text, size), cell))
+        ]
+        form, size = wordings[0] if wordings else (_least_thinned(sample, cell), FONT_SIZES[-1])
+        need = _extent(holder_texts(sample)[form], size)
+        return size, [
+            Label(row, column, holder_texts(self.holders(row, column))[form])
+            for row in _spaced(self.rows, need[1] / height)
+            for column in _spaced(self.columns, need[0] / width)
+        ]
+
+    @property
+    def idle(self) -> list[int]:
+        """The ranks of the mesh that hold nothing."""
+        return sorted(self.tiles.ranks[self.tiles.elements == 0].tolist())
+
+
+def orient(tilings: Sequence[Tiling]) -> None:
+    """Turn the tilings of each shape alike, so that their longest side has the fewest cells."""
+    for shape in dict.fromkeys(tiling.shape for tiling in tilings):
+        alike = [tiling for tiling in tilings if tiling.shape == shape]
+        cells = np.array([[strip.cells for strip in tiling.strips] for tiling in alike], np.int64)
+        crowding = {
+            at: (
+                abs(int((cells[:, :at] > 1).any(0).sum() - (cells[:, at:] > 1).any(0).sum())),
+                max(cells[:, :at].prod(1).max(), cells[:, at:].prod(1).max()),
+            )
+            for at in range(len(shape) - 1, 0, -1)
+        }
+        for tiling in alike:
+            tiling.turn(min(crowding, key=crowding.__getitem__, default=0))
+
+
+def with_sizes(layout: Layout) -> Layout:
+    """A layout that is cut alike, with numbers in place of any symbols."""
+    sizes = zip(layout.shape, layout.tensor_map)
+    return layout._with_shape(tuple(n if type(n) is int else layout._count(axes) for n, axes in sizes))
+
+
+def _runs(fine: Sequence[int], coarse: Sequence[int]) -> list[range]:
+    """For each dimension of `coarse`, the dimensions of `fine` that it is made of."""
+    runs, stop = [], 0
+    for dim, size in enumerate(coarse, 1):
+        start = stop
+        stop += stop < len(fine) and size % fine[stop] == 0
+        while stop < len(fine) and (dim == len(coarse) or math.prod(fine[start:stop]) < size):
+            stop += 1
+        runs.append(range(start, stop))
+    if stop < len(fine) or [math.prod(fine[run.start : run.stop]) for run in runs] != list(coarse):
+        raise RedistError(f"the shape {fine} does not refine {coarse}")
+    return runs
+
+
+def _extent(text: str, size: int) -> tuple[float, float]:
+    lines = text.split("\n")
+    return (max(map(len, lines)) * _LETTER_WIDTH + 0.3) * size, len(lines) * _LINE_HEIGHT * size
+
+
+def _least_thinned(sample: np.ndarray, cell: tuple[float, float]) -> int:
+    extents = [_extent(text, FONT_SIZES[-1]) for text in holder_texts(sample)]
+    covered = [math.prod(max(1, need / room) for need, room in zip(extent, cell)) for extent in extents]
+    return covered.index(min(covered))
+
+
+def _spaced(side: Side, need: float) -> Iterator[int]:
+    """Cells whose labels, each `need` of the side long, neither collide nor leave the picture."""
+    stride = 2 ** max(0, math.ceil(math.log2(need * side.cells)))
+    free = -0.01
+    for cell in range(stride // 2, side.cells, stride):
+        middle = side.middle(cell)
+        if free <= middle - need / 2 and middle + need / 2 <= 1.01:
+            free = middle + need / 2 - 1e-9
+            yield cell
+
+
+def holder_texts(ranks: np.ndarray) -> list[str]:
+    """Ever shorter ways to name holders: `+` joins partial terms, and commas separate copies."""
+    copies, terms = ranks.shape
+    first = str(ranks.min())
+    shortest = first + ("+…" if terms > 1 else ",…" if copies > 1 else "")
+    if terms == 1:
+        text = rank_list(ranks[:, 0].tolist())
+        return [text, text.replace(", ", ","), _in_two_lines(text), shortest]
+    sums = [_elided(row, "+") for row in (ranks if copies <= 2 else ranks[:1]).tolist()] + ["…"] * (
+        copies > 2
+    )
+    return [", ".join(sums), ",\n".join(sums), sums[0] + ",…" * (copies > 1), shortest]
+
+
+def rank_list(ranks: Sequence[int]) -> str:
+    if len(ranks) > 2 and all(b - a == 1 for a, b in itertools.pairwise(ranks)):
+        return f"{ranks[0]}\N{EN DASH}{ranks[-1]}"
+    return _elided(ranks, ", ")
+
+
+def _elided(ranks: Sequence[int], joint: str) -> str:
+    return joint.join(map(str, ranks if len(ranks) <= 4 else [*ranks[:2], "…", ranks[-1]]))
+
+
+def _in_two_lines(text: str) -> str:
+    parts = text.split(", ")
+    half = (len(parts) + 1) // 2
+    return ",".join(parts[:half]) + ",\n" + ",".join(parts[half:]) if len(parts) > 1 else text
