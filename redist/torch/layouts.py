@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
@@ -16,7 +15,15 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from redist.errors import RedistError, listed, shown
 from redist.layout import Layout, Mesh
 from redist.layout.layout import checked_shape
-from redist.torch.strides import Stride, axis_order, guessed_factors, held_runs, joined, segments_and_cuts
+from redist.torch.strides import (
+    Stride,
+    axis_order,
+    guessed_factors,
+    held_runs,
+    joined,
+    renumbered,
+    segments_and_cuts,
+)
 
 REDUCE_OPS = {
     "sum": "sum",
@@ -192,10 +199,8 @@ def _strides_of(layout: Layout, dim: int) -> list[Stride]:
     order, size_of = layout.tensor_map[dim], layout.mesh.axes
     axes = [axis for axis in layout.mesh.names if axis in order]
     sizes = [size_of[axis] for axis in axes]
-    numbers = np.arange(math.prod(sizes)).reshape([size_of[axis] for axis in order])
-    blocks = [
-        layout._blocks[dim].intervals(block) for block in numbers.transpose([*map(order.index, axes)]).flat
-    ]
+    held = layout._blocks[dim]
+    blocks = [joined(held.intervals(block)) for block in renumbered({a: size_of[a] for a in order}, axes)]
     reordering = [
         math.prod(size_of[major] for major in order[: order.index(axis)] if major in axes[place:])
         for place, axis in enumerate(axes)
@@ -204,7 +209,7 @@ def _strides_of(layout: Layout, dim: int) -> list[Stride]:
     repeated = [factor * max(1, len(cut.segments)) for factor in reordering]
     for factors in (reordering, repeated, guessed_factors(blocks, sizes)):
         strides = list(map(Stride, axes, sizes, factors))
-        if [*map(joined, held_runs(layout.shape[dim], strides))] == [*map(joined, blocks)]:
+        if held_runs(layout.shape[dim], strides) == blocks:
             return strides
     options = {"segments": cut.segments, "cuts": cut.points, "align": cut.align > 1}
     cause = " and ".join(name for name, given in options.items() if given) or f"uneven={layout.uneven!r}"

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 Runs = list[tuple[int, int]]
 
@@ -33,10 +35,19 @@ def axis_order(strides: Sequence[Stride]) -> list[Stride] | None:
 
 def held_runs(length: int, strides: Sequence[Stride]) -> list[Runs]:
     """The intervals that each block holds; blocks count through the axes, the first being major."""
+    # With uneven sizes, cutting in the reordered axes' turn differs a little, and is what FSDP2 does.
+    in_turn = [stride._replace(factor=1) for stride in axis_order(strides) or ()] or strides
     blocks = [[(0, length)]]
-    for _, size, factor in strides:
+    for _, size, factor in in_turn:
         blocks = [part for runs in blocks for part in _parts(runs, size, factor)]
-    return blocks
+    sizes = {axis: size for axis, size, _ in in_turn}
+    return [joined(blocks[block]) for block in renumbered(sizes, [stride.axis for stride in strides])]
+
+
+def renumbered(sizes: Mapping[str, int], axes: Sequence[str]) -> list[int]:
+    """The numbers of blocks that count through `sizes`, listed by counting through `axes`."""
+    numbers = np.arange(math.prod(sizes.values())).reshape([*sizes.values()])
+    return numbers.transpose([list(sizes).index(axis) for axis in axes]).ravel().tolist()
 
 
 def _parts(runs: Runs, size: int, factor: int) -> Iterator[Runs]:

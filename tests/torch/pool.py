@@ -24,17 +24,17 @@ class Pool:
     raised here, and the next call starts fresh processes.
     """
 
-    def __init__(self, size, *, timeout=60, backend="gloo"):
-        self.size, self.timeout, self.backend = size, timeout, backend
+    def __init__(self, size, *, timeout=60, backend="gloo", device="cpu"):
+        self.size, self.timeout, self.backend, self.device = size, timeout, backend, device
         self.processes, self.pipes = [], []
 
     def start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch.distributed.tensor", "redist", "pytest"])
+        context.set_forkserver_preload(["redist.torch", "torch._dynamo", "pytest"])
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            settings = (rank, self.size, self.backend, self.timeout, self.folder.name)
+            settings = (rank, self.size, self.backend, self.device, self.timeout, self.folder.name)
             self.processes.append(context.Process(target=_serve, args=(theirs, *settings), daemon=True))
             self.processes[-1].start()
             self.pipes.append(ours)
@@ -69,9 +69,12 @@ class Pool:
         self.processes, self.pipes = [], []
 
 
-def _serve(pipe, rank, size, backend, timeout, folder):
+def _serve(pipe, rank, size, backend, device, timeout, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
+    if device == "cuda":  # NCCL lets ranks share a GPU only if they seem to be on different hosts
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     store = dist.FileStore(os.path.join(folder, "store"), size)
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)

@@ -1,0 +1,54 @@
+"""Messages between ranks, copied only where the wire needs it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+
+Parcel = tuple[int, torch.Tensor]  # a peer, and a flat tensor on the wire's device
+
+
+def fits(part: torch.Tensor, padded: int, wire: torch.device) -> bool:
+    """Whether a message can be sent from, or received into, this very memory."""
+    return part.is_contiguous() and part.numel() >= padded and part.device == wire
+
+
+def packed(part: torch.Tensor, padded: int, wire: torch.device) -> torch.Tensor:
+    if fits(part, padded, wire):
+        return part.view(-1)
+    return pack_into(part.new_empty(max(part.numel(), padded), device=wire), part)
+
+
+def pack_into(flat: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
+    unpadded(flat, part.shape).copy_(part)
+    if len(flat) > part.numel():
+        flat[part.numel() :].zero_()
+    return flat
+
+
+def unpadded(flat: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    return flat[: math.prod(shape)].view(shape)
+
+
+def as_bytes(flat: torch.Tensor) -> torch.Tensor:
+    """Bytes are the one dtype that every back end carries."""
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a lone element may have any stride
+
+
+def post(group: dist.ProcessGroup, sends: Iterable[Parcel], receives: Iterable[Parcel]) -> list[dist.Work]:
+    """Start all the messages. The caller keeps the tensors alive until it has waited for the result."""
+    batch = [
+        dist.P2POp(op, as_bytes(flat), peer, group)
+        for op, parcels in ((dist.irecv, receives), (dist.isend, sends))
+        for peer, flat in parcels
+        if len(flat)
+    ]
+    return dist.batch_isend_irecv(batch) if batch else []
+
+
+def wait(works: Iterable[dist.Work]) -> None:
+    for work in works:
+        work.wait()

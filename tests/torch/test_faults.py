@@ -1,0 +1,161 @@
+"""Bad input, ranks that disagree or die, and the life of process groups."""
+
+import os
+import time
+from contextlib import closing
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import redist
+import redist.torch
+from redist import Layout, Mesh, RedistError
+from redist.torch import groups
+from tests.torch.pool import Pool
+
+
+def gather_plan(ranks, length=12, **options):
+    mesh = Mesh({"x": len(ranks)}, ranks)
+    return redist.plan(
+        Layout(mesh, (length,), ["x"]), Layout(mesh, (length,), [None]), dtype="float32", **options
+    )
+
+
+def gather(ranks, **options):
+    """Only the members call."""
+    if dist.get_rank() in ranks:
+        shard = torch.arange(12.0).chunk(len(ranks))[ranks.index(dist.get_rank())]
+        assert redist.torch.run(gather_plan(ranks), shard, **options).tolist() == list(range(12))
+
+
+def refuse_bad_input():
+    plan, run = gather_plan([0, 1, 2, 3]), redist.torch.run
+    wrong = plan.to_dict()
+    wrong["steps"][0]["groups"] = [[0, 1], [2, 3]]
+    outside = gather_plan([rank for rank in range(4) if rank != dist.get_rank()])
+    cases = [
+        (plan, torch.zeros(4), r"shard is torch.float32\[4\], but the plan needs torch.float32\[3\]"),
+        (plan, torch.zeros(3).int(), r"shard is torch.int32\[3\]"),
+        (plan, None, "must be a tensor, not None"),
+        (plan, torch.zeros(3).numpy(), "must be a tensor"),
+        (plan, torch.zeros(3).to_sparse(), "plain, dense tensor"),
+        (plan, torch.zeros(3, device="meta"), "no back end for meta tensors"),
+        (outside, torch.zeros(4), "outside the source's mesh"),
+        (gather_plan([0, 1, 2, 9]), torch.zeros(3), "uses rank 9, but the job has only 4"),
+        (gather_plan([0, 1, 2, 3], "4*n", hints={"n": 3}), torch.zeros(3), "bind the plan"),
+        (redist.Plan.from_dict(wrong), torch.zeros(3), "step 1"),
+        (plan.to_dict(), torch.zeros(3), "expected a redist.Plan"),
+    ]
+    with mock.patch.object(dist, "batch_isend_irecv") as send:
+        for given, shard, message in cases:
+            with pytest.raises(RedistError, match=message):
+                run(given, shard)
+        assert run(outside, None) is None
+    send.assert_not_called()
+
+
+def test_bad_input_raises_before_anything_is_sent(four_ranks):
+    four_ranks.run(refuse_bad_input)
+
+
+def test_no_process_group():
+    with pytest.raises(RedistError, match="init_process_group"):
+        redist.torch.run(gather_plan([0]), torch.zeros(12))
+
+
+def checked_run(odd_one):
+    plan, shard = gather_plan([0, 1, 2, 3]), torch.zeros(3)
+    if dist.get_rank() == 2 and odd_one == "shard":
+        shard = torch.zeros(5)
+    elif dist.get_rank() == 2:
+        plan = (
+            gather_plan([1, 0, 2, 3])
+            if odd_one == "order"
+            else redist.plan(plan.source, plan.source, dtype="float32")
+        )
+    with pytest.raises(RedistError) as caught:
+        redist.torch.run(plan, shard, check=True)
+    gather([0, 1, 2, 3], check=True)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("odd_one", ["order", "no steps"])
+def test_check_names_the_ranks_that_disagree_on_all(four_ranks, odd_one):
+    assert all("[0, 1, 3] against [2]" in message for message in four_ranks.run(checked_run, odd_one))
+
+
+def test_check_tells_all_ranks_of_one_bad_shard(four_ranks):
+    messages = four_ranks.run(checked_run, "shard")
+    assert "float32[5]" in messages.pop(2)
+    assert all("ranks [2] have bad input" in message for message in messages)
+
+
+def overlapping_groups():
+    sets = [[1, 0], [1, 2, 3], [5, 3, 0, 1], [4, 5], [2, 4, 0]]
+    for ranks in sets:
+        gather(ranks)
+    with mock.patch.object(groups, "_new_group") as new_group:
+        for ranks in sets:
+            gather(ranks[::-1])
+    new_group.assert_not_called()
+    total = torch.ones(())
+    dist.all_reduce(total, group=dist.new_group(list(range(6)), use_local_synchronization=True))
+    assert total == 6
+
+
+def test_groups_need_only_their_members_are_reused_and_leave_new_group_working(six_ranks):
+    six_ranks.run(overlapping_groups)
+
+
+def beside_the_users_messages():
+    rank, parcel = dist.get_rank(), torch.zeros(3)
+    pending = dist.irecv(parcel, (rank - 1) % 4)
+    gather([0, 1, 2, 3])
+    dist.send(torch.full((3,), 7.0), (rank + 1) % 4)
+    pending.wait()
+    assert parcel.tolist() == [7, 7, 7]
+
+
+def test_messages_do_not_mix_with_the_users(four_ranks):
+    four_ranks.run(beside_the_users_messages)
+
+
+def start_again(folder):
+    gather([0, 1])
+    rank = dist.get_rank()
+    dist.barrier()
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=1 - rank, world_size=2)
+    gather([0, 1])
+
+
+def test_a_job_may_end_and_start_again(tmp_path):
+    with closing(Pool(2)) as pool:
+        pool.run(start_again, tmp_path)
+
+
+def lose_a_peer(how):
+    if how != "dies first":
+        gather([0, 1])
+    dist.barrier()
+    if dist.get_rank() == 1:
+        return time.sleep(3) if how == "stalls" else os._exit(1)
+    with pytest.raises(RuntimeError):
+        gather([0, 1])
+    raise AssertionError("survived with an error")
+
+
+@pytest.mark.parametrize("how", ["dies", "dies first", "stalls"])
+def test_a_lost_peer_is_an_error_within_the_time_out(how):
+    with closing(Pool(2)) as pool:
+        pool.run(dist.barrier)
+        pool.run(shorten_time_out)
+        with pytest.raises(AssertionError, match="survived with an error"):
+            pool.run(lose_a_peer, how)
+
+
+def shorten_time_out():
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
