@@ -79,6 +79,15 @@ def test_random_lists_give_the_target(options):
         assert oracle.gives_target(*problem, lists_for(problem, **options)), problem
 
 
+@pytest.mark.parametrize("alltoall", [False, True])
+def test_long_cheapest_lists_give_the_target(alltoall):
+    rng, cluster = random.Random(1), str(Path(__file__).with_name("slow_links.toml"))
+    for number in range(40):
+        problem = oracle.random_problem(rng, nested=number % 2, scattered=number % 3 == 0)
+        lists = lists_for(problem, cheapest=True, alltoall=alltoall, cluster=cluster)
+        assert oracle.gives_target(*problem, lists), problem
+
+
 def test_a_deadlock_is_broken_by_a_gather():
     assert transform_tensor_sharding(*SWAP, 5, alltoall=True) == [
         ("AllConcat", [1, 5, 0]),
