@@ -16,8 +16,9 @@ from redist.mindspore.operators import Operator, shapes_along, slice_shape
 from redist.mindspore.raw import RawOperator, encoded, position_in
 from redist.mindspore.redistribution import redistribution
 from redist.ops import OPERATOR_SETS
-from redist.planner import cheapest_steps, checked_limit
-from redist.solve.search import Request
+from redist.planner import checked_limit
+from redist.solve.limits import cheapest_steps
+from redist.solve.request import Request
 
 
 def transform_tensor_sharding(
