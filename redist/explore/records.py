@@ -60,7 +60,7 @@ def sweep(
     records = []
     for given in [None] if meshes is None else _several("meshes", meshes):
         mesh = given if given is None or isinstance(given, Mesh) else Mesh(given)
-        for model, *values in itertools.product(models, *grid.values()):
+        for model, values in itertools.product(models, itertools.product(*grid.values())):
             point = dict(zip(grid, values))
             ends = [bind_layout(end, symbols.exact(point)) for end in (source, target)]
             with located(

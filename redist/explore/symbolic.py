@@ -52,8 +52,8 @@ class Formula:
         )
 
     def dominant(self) -> Formula:
-        """The formula near `values`: each Max and Min gives way to the link or algorithm that decides there."""
-        return dataclasses.replace(self, seconds=decided(self.seconds, self.values))
+        """The formula near `values`: each Max and Min gives way to the argument that decides there."""
+        return dataclasses.replace(self, seconds=rebuilt(decided(self.seconds, self.values), _whole))
 
     def __str__(self) -> str:
         holds = [f"while {', '.join(map(str, self.conditions))}"] if self.conditions else []
@@ -105,7 +105,11 @@ def formula(plan: Plan, *, axes: bool = False) -> Formula:
 
 def _whole(part: Any) -> Any:
     """2 for 2.0, so that a formula reads as one would write it."""
-    return int(part) if part.is_Float and float(part).is_integer() else None
+    return (
+        round(float(part))
+        if part.is_Float and math.isclose(part, round(float(part)), rel_tol=1e-14)
+        else None
+    )
 
 
 def _rounded(part: Any) -> Any:

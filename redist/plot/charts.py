@@ -37,8 +37,8 @@ def draw_traffic(
     with picture(side + 1.9, side + 1.2) as figure:
         axes = figure.add_subplot(xlabel="receiving rank", ylabel="sending rank")
         sent = table[table > 0] if table.any() else np.ones(1)
-        scale = LogNorm(2 ** math.ceil(math.log2(sent.min()) - 1), 2 ** math.ceil(math.log2(sent.max())))
-        colours = ListedColormap(colormaps["plasma_r"](np.linspace(0.15, 1, 256)))  # darker as it grows
+        scale = LogNorm(2 ** math.ceil(math.log2(sent.min()) - 1), 2 ** math.floor(math.log2(sent.max()) + 1))
+        colours = ListedColormap(colormaps["plasma_r"](np.linspace(0.15, 0.92, 256)))  # darker as it grows
         end = len(table) * block
         image = axes.imshow(np.ma.masked_equal(table, 0), colours, scale, extent=(0, end, end, 0))
         image.set_interpolation("nearest")
@@ -132,7 +132,7 @@ def draw_sweep(series: Mapping[str, Sequence[Record]], size: str) -> Figure:
         if all(record["seconds"] > 0 for records in series.values() for record in records):
             axes.set_yscale("log")
             low, high = axes.get_ylim()
-            axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
+            axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
             axes.yaxis.set_minor_locator(NullLocator())
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: seconds_text(value)))
         _log_ticks(axes.xaxis, bytes_text if size.endswith("bytes") else "{:,.10g}".format)

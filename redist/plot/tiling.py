@@ -188,7 +188,8 @@ def _runs(fine: Sequence[int], coarse: Sequence[int]) -> list[range]:
 
 def _extent(text: str, size: int) -> tuple[float, float]:
     lines = text.split("\n")
-    return (max(map(len, lines)) * _LETTER_WIDTH + 0.3) * size, len(lines) * _LINE_HEIGHT * size
+    letters = max(len(line) + 0.6 * line.count("…") - 0.4 * line.count(",") for line in lines)
+    return (letters * _LETTER_WIDTH + 0.5) * size, len(lines) * _LINE_HEIGHT * size
 
 
 def _least_thinned(sample: np.ndarray, cell: tuple[float, float]) -> int:
@@ -215,7 +216,7 @@ def holder_texts(ranks: np.ndarray) -> list[str]:
     shortest = first + ("+…" if terms > 1 else ",…" if copies > 1 else "")
     if terms == 1:
         text = rank_list(ranks[:, 0].tolist())
-        return [text, text.replace(", ", ","), _in_two_lines(text), shortest]
+        return [text, text.replace(", ", ","), _in_two_lines(text), text.replace(", ", ",\n"), shortest]
     sums = [_elided(row, "+") for row in (ranks if copies <= 2 else ranks[:1]).tolist()] + ["…"] * (
         copies > 2
     )
@@ -229,7 +230,12 @@ def rank_list(ranks: Sequence[int]) -> str:
 
 
 def _elided(ranks: Sequence[int], joint: str) -> str:
-    return joint.join(map(str, ranks if len(ranks) <= 4 else [*ranks[:2], "…", ranks[-1]]))
+    """A few ranks in full, the ends of an evenly spaced run, or else the first rank and the count."""
+    if len(ranks) <= 4:
+        return joint.join(map(str, ranks))
+    if np.ptp(np.diff(ranks)):
+        return f"{ranks[0]}{joint}…({len(ranks)})"
+    return joint.join(map(str, [*ranks[:2], "…", ranks[-1]]))
 
 
 def _in_two_lines(text: str) -> str:

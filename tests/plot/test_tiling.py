@@ -67,6 +67,7 @@ def test_a_finer_view_is_drawn_as_stripes_of_the_users_tensor():
         ([[0], [1]], "0, 1"),
         ([[rank] for rank in range(8, 16)], "8\N{EN DASH}15"),
         ([[rank] for rank in range(1, 256, 8)], "1, 9, …, 249"),
+        ([[rank] for rank in (0, 1, 2, 64, 65, 66)], "0, …(6)"),
         ([[0, 2], [1, 3]], "0+2, 1+3"),
         ([list(range(8))], "0+1+…+7"),
     ],
