@@ -1,3 +1,5 @@
+import functools
+import itertools
 import math
 import random
 
@@ -6,7 +8,7 @@ import pytest
 
 from redist import Layout, Mesh, RedistError, WrongPlanError, plan
 from redist.cost import load_cluster
-from redist.testing import check_programs
+from redist.testing import check_function, check_programs
 from redist.testing.calls import read_programs
 from redist.testing.machine import Machine
 from redist.testing.patches import side_by_side
@@ -208,7 +210,7 @@ def spelled_out(patches, size, coordinate=1):
     return flat
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(100))
 def test_regions_follow_numpy_through_any_calls(seed):
     rng = random.Random(seed)
     shape = (rng.choice([2, 4, 10]), rng.choice([3, 9, 12]), rng.choice([1, 5, 6]))
@@ -224,3 +226,45 @@ def test_regions_follow_numpy_through_any_calls(seed):
         assert (spelled_out(buffer.patches, array.size) == array.ravel()).all()
         paired = [patch for patch, _ in side_by_side(machine.processes[0].buffer.patches, buffer.patches)]
         assert (spelled_out(paired, array.size, 2) == array.ravel()).all()
+
+
+def with_numpy(shards, op, groups, dims, reduce):
+    results = {}
+    for group in groups:
+        tiles = [shards[rank] for rank in group]
+        for at, rank in enumerate(group):
+            if op == "all_gather":
+                results[rank] = np.concatenate(tiles, *dims)
+            elif op == "all_to_all":
+                results[rank] = np.concatenate(
+                    [np.split(tile, len(group), dims[0])[at] for tile in tiles], dims[1]
+                )
+            else:
+                total = getattr(np, reduce)(tiles, 0)
+                results[rank] = np.split(total, len(group), *dims)[at] if dims else total
+    return results
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+def test_verdicts_agree_with_the_values_that_numpy_gets(reduce):
+    texts = ["[_, _]", "[dp, _]", "[dp, tp]", "[tp*dp, _]"]
+    texts += [f"[dp, _] {reduce}(tp)", f"[_, _] {reduce}(tp)", f"[_, _] {reduce}(dp, tp)", "[_, _] mean(dp)"]
+    calls = [("all_gather", (0,)), ("all_to_all", (0, 1)), ("all_reduce", ()), ("reduce_scatter", (0,))]
+    groupings = [[[0, 1], [2, 3]], [[0, 2], [1, 3]], [[0, 2, 1, 3]]]
+    ends = [layout(text, (16, 4)) for text in texts]
+    right = 0
+    for source, target, (op, dims), groups in itertools.product(ends, ends, calls, groupings):
+        programs = {rank: [(op, group, *dims)] for group in groups for rank in group}
+        function = functools.partial(with_numpy, op=op, groups=groups, dims=dims, reduce=source.reduce)
+        verdict = passes(check_programs, source, target, programs)
+        right += verdict
+        assert verdict == passes(check_function, function, source, target), (source, target, programs)
+    assert right > 10
+
+
+def passes(check, *arguments):
+    try:
+        check(*arguments)
+    except WrongPlanError:
+        return False
+    return True

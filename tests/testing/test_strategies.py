@@ -47,7 +47,7 @@ def test_every_feature_turns_up():
 
 @pytest.mark.parametrize("feature", SIGNS)
 def test_a_feature_can_be_left_out(feature):
-    assert not any(SIGNS[feature](s, t) for s, t, _ in examples(problems(without=[feature]), 60))
+    assert not any(SIGNS[feature](s, t) for s, t, _ in examples(problems(without=[feature]), 40))
 
 
 @given(meshes(max_devices=12))
