@@ -33,7 +33,7 @@ class AxisSymbols:
         self.strides = sorted(set().union(*(boundaries(layout.mesh) for layout in layouts)))
         if not all(layout.mesh._is_default and layout.mesh.size == self.mesh.size for layout in layouts):
             raise _refusal("its meshes do not all have the ranks 0, 1, 2, ... in order")
-        if not all(layout._is_even(dim) for layout in layouts for dim in range(len(layout.shape))):
+        if not all(layout._all_even for layout in layouts):
             raise _refusal("it cuts a dimension unevenly")
         if not is_chain([*self.strides, *(size for size in domains if size < self.mesh.size)]):
             raise _refusal("its axes do not nest in each other and in the cluster's levels")

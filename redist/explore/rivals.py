@@ -15,7 +15,8 @@ from redist.explore.wording import TIE, instance_of, steps_text
 from redist.layout import Layout
 from redist.ops import OPERATOR_SETS, Collective, PointToPoint
 from redist.plans import Plan
-from redist.solve.search import Request
+from redist.solve.limits import cheapest_steps
+from redist.solve.request import Request
 from redist.text import bytes_text, seconds_text
 
 _NUDGE = 1e-4
@@ -63,7 +64,7 @@ def _rivals(plan: Plan) -> Iterator[tuple[str, Plan]]:
     for name, ops, allowed in searches:
         with suppress(RedistError):  # these operators cannot do it within the limit
             request = Request(plan.source, plan.target, plan.dtype, plan.cluster, ops)
-            steps, _ = planner.cheapest_steps(request, allowed)
+            steps, _ = cheapest_steps(request, allowed)
             yield name, Plan._made(plan.source, plan.target, tuple(steps), plan.dtype, plan.cluster)
 
 
