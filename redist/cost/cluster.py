@@ -119,7 +119,7 @@ def _routes(
         shares = [[(reach - inner) / members for inner, reach in zip((1, *s), s)] for s in spreads]
         loads = tuple(reduce(maximum, level) for level in zip(*shares))
         return _direct(cluster, PairTraffic(loads, members - 1), maximum, minimum)
-    groups = [links.spans_of(levels, spread, maximum) for spread in spreads]
+    groups = [links.spans_of(levels, spread, maximum, minimum) for spread in spreads]
     passes = 2 if op == "all_reduce" else 1
     options = [[ALGORITHMS[cluster.algorithm](spans, passes, maximum) for spans in groups]]
     if op == "all_reduce" and cluster.tree:

@@ -54,18 +54,20 @@ def extents(levels: Sequence[Level]) -> list[int]:
     return [(level.size or 0) // below for level, below in zip(levels, inner)]
 
 
-def wired_share(level: Level, extent: int, members: Any, maximum: Choice) -> Any:
-    """The share of a level's bandwidth that joins `members` of its `extent` parts."""
+def _wired_bandwidth(level: Level, extent: int, members: Any, maximum: Choice, minimum: Choice) -> Any:
+    """The bandwidth that joins `members` of a level's `extent` parts."""
+    if level.wiring == "switch":
+        return level.bandwidth
+    members = minimum(members, extent)  # an uneven group can seem to have more
     if level.wiring == "pairwise":
-        return (members - 1) / (extent - 1)
-    if level.wiring == "torus":  # part of an axis is a line, without the link that closes the ring
-        return maximum(0.5, members / extent)
-    return 1
+        return level.bandwidth * (members - 1) / (extent - 1)
+    # Part of an axis is a line, without the link that closes the ring.
+    return level.bandwidth * maximum(0.5, members / extent)
 
 
-def spans_of(levels: Sequence[Level], spread: Sequence[Any], maximum: Choice) -> list[Span]:
+def spans_of(levels: Sequence[Level], spread: Sequence[Any], maximum: Choice, minimum: Choice) -> list[Span]:
     return [
-        Span(level, inner, reach, level.bandwidth * wired_share(level, extent, reach / inner, maximum))
+        Span(level, inner, reach, _wired_bandwidth(level, extent, reach / inner, maximum, minimum))
         for level, extent, inner, reach in zip(levels, extents(levels), (1, *spread), spread)
         if reach != inner
     ]
@@ -129,16 +131,14 @@ def direct_times(
         if load == 0:
             continue
         bandwidth = level.bandwidth
-        if level.peer_share != 1:
-            bandwidth = bandwidth * minimum(1, peers * level.peer_share)
         if level.wiring != "switch":
             extent = extents(levels)[number]
-            members = minimum(peers + 1, extent)
-            bandwidth = bandwidth * wired_share(level, extent, members, maximum)
-            if (
-                level.wiring == "torus"
-            ):  # bytes for later axes pass along this one, a quarter of the way round
-                passing = [n for axis, n in zip(levels[number:], loads[number:]) if axis.wiring == "torus"]
-                load = sum(passing) * maximum(1, members / 4)
+            bandwidth = _wired_bandwidth(level, extent, peers + 1, maximum, minimum)
+        if level.wiring == "torus":
+            # Bytes for later axes pass along this one too. On average they go a quarter of the way round.
+            passing = [n for axis, n in zip(levels[number:], loads[number:]) if axis.wiring == "torus"]
+            load = sum(passing) * maximum(1, minimum(peers + 1, extent) / 4)
+        if level.peer_share != 1:
+            bandwidth = bandwidth * minimum(1, peers * level.peer_share)
         times.append(load / bandwidth)
     return times

@@ -167,6 +167,15 @@ def test_no_plan_beats_the_floor(name, seed):
     check_floor(even_problem(seed, LARGE, 2, (1, 64, 1024)), name)
 
 
+@pytest.mark.parametrize("wiring", ["torus", "pairwise"])
+def test_a_rank_alone_in_its_domain_gets_no_more_than_the_bandwidth(wiring):
+    levels = [{"name": "x", "size": 4}, {"name": "y", "size": 8, "wiring": wiring}, {"name": "network"}]
+    model = cluster_from_dict(
+        {"name": "test", "levels": [n | {"bandwidth": 1e9, "latency": 0} for n in levels]}
+    )
+    assert microseconds(model, "concat", 5e3, 1, 5, 5) == pytest.approx(4)
+
+
 def random_cluster(rng):
     levels, size = [], 1
     for number in range(rng.randint(1, 4)):
