@@ -69,7 +69,9 @@ def _value(factor: Any, values: Mapping[str, int]) -> Fraction:
 def factors_of(size: Any) -> tuple[Fraction, list[Any]]:
     if isinstance(size, int):
         return Fraction(size), []
-    number, powers = size.factor_list()
+    import sympy
+
+    number, powers = sympy.factor_list(size)
     return Fraction(str(number)), [factor for factor, power in powers for _ in range(power)]
 
 

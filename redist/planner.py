@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 from redist.cost import Cluster, CostModel, cost_model
-from redist.dtypes import ITEMSIZE
 from redist.dynamic import StandIns
-from redist.errors import RedistError, WrongPlanError, one_of, shown
+from redist.errors import RedistError, one_of, shown
 from redist.infer.greedy import greedy_steps
 from redist.layout import Layout
-from redist.layout.mesh import boundaries, is_chain
-from redist.ops import OPERATOR_SETS, Fill, Reshape, Split, Step
+from redist.ops import OPERATOR_SETS, Step
 from redist.plans import Plan
 from redist.problems import check_problem
-from redist.simulator.proof import verify_steps
-from redist.solve.search import Found, Request, Search
-from redist.text import bytes_text, parse_size
+from redist.solve.request import Request
+from redist.text import parse_size
 
 
 def plan(
@@ -86,10 +82,18 @@ def checked_limit(limit: Any) -> int | str | None:
     return int(limit)
 
 
+def _search(request: Request, limit: int | str | None) -> tuple[list[Step], bool]:
+    from redist.solve.limits import (
+        cheapest_steps,  # a third of the core, which `import redist` can do without
+    )
+
+    return cheapest_steps(request, limit)
+
+
 def _plan(
     source: Layout, target: Layout, dtype: str, model: CostModel, ops: str, limit: int | str | None
 ) -> Plan:
-    steps, complete = cheapest_steps(Request(source, target, dtype, model, OPERATOR_SETS[ops]), limit)
+    steps, complete = _search(Request(source, target, dtype, model, OPERATOR_SETS[ops]), limit)
     return Plan._made(
         source, target, tuple(steps), dtype, model, ops=ops, memory_limit=limit, complete=complete
     )
@@ -104,59 +108,7 @@ def _dynamic_plan(
     request = Request(
         stand_ins.source, stand_ins.target, dtype, model, OPERATOR_SETS[ops], stand_ins.weight, False
     )
-    steps, complete = cheapest_steps(request, limit)
+    steps, complete = _search(request, limit)
     source, target = stand_ins.ends
     options = {"ops": ops, "memory_limit": limit, "complete": complete, "_sizes": stand_ins.sizes}
     return Plan._made(source, target, stand_ins.symbolic(steps), dtype, model, **options)
-
-
-def cheapest_steps(request: Request, limit: int | str | None) -> tuple[list[Step], bool]:
-    """The steps, and whether the search tried all its candidates."""
-    source, target = request.source, request.target
-    if 0 in source.shape:
-        return [Reshape(source, target)], True
-    itemsize = ITEMSIZE[request.dtype] * request.weight
-    ends = max(source._largest_tile, target._largest_tile)
-    asked = math.inf if limit is None else ends if limit == "auto" else int(limit) / itemsize * (1 + 1e-12)
-    allowed = max(asked, ends)
-    found = _local_steps(request) or Search(request, allowed).run()
-    while found.steps is None and found.refused < math.inf:
-        allowed = found.refused
-        found = Search(request, allowed).run()
-    if found.steps is None:
-        raise _missing_operator(source, target, request.ops)
-    if allowed > asked and limit != "auto":
-        needed = round(allowed * itemsize)
-        raise RedistError(
-            f"no plan was found within a memory_limit of {limit} bytes; "
-            f"the smallest limit found to work is {needed} bytes ({bytes_text(needed)})"
-        )
-    return found.steps, found.complete
-
-
-def _local_steps(request: Request) -> Found | None:
-    """One local step, where uneven cuts or unlike meshes happen to agree in a way that the search cannot see."""
-    source, target = request.source, request.target
-    even = all(end._is_even(dim) for end in (source, target) for dim in range(len(end.shape)))
-    if (even and source.mesh == target.mesh) or not request.fixed_sizes:
-        return None
-    if (
-        even
-        and source.mesh._order == target.mesh._order
-        and is_chain(boundaries(source.mesh) | boundaries(target.mesh))
-    ):
-        return None
-    kind = Fill if target._terms > source._terms else Split if source.shape == target.shape else Reshape
-    for steps in ([], [kind(source, target)]):
-        with suppress(WrongPlanError):
-            verify_steps(source, target, steps)
-            return Found(steps, True, math.inf)
-    return None
-
-
-def _missing_operator(source: Layout, target: Layout, ops: Collection[str]) -> RedistError:
-    if "relocate" not in ops and source.mesh.size >= target.mesh.size:
-        return RedistError(
-            "reaching other ranks needs the relocate operator; use ops='portable' or ops='all'"
-        )
-    return RedistError("reaching more ranks than the source has needs the exchange operator; use ops='all'")

@@ -89,7 +89,10 @@ def make_shards(problem, seed=0):
     count = 1 + max(term for _, term, _ in held)
     if dtype == bool:
         chance = 0.5 ** (1 / count)
-        terms = [rng.random(shape) < (chance if source.get("reduce") in ("and", "min") else 1 - chance) for _ in range(count)]
+        terms = [
+            rng.random(shape) < (chance if source.get("reduce") in ("and", "min") else 1 - chance)
+            for _ in range(count)
+        ]
     elif source.get("reduce") == "prod":
         terms = [rng.choice([-1, 1, 2], shape, p=[0.45, 0.45, 0.1]) for _ in range(count)]
     else:

@@ -10,7 +10,24 @@ from redist.problems import problem_from_dict
 ROOT = Path(__file__).parent.parent
 CORPUS = ROOT / "benchmarks" / "data" / "corpus"
 ARRANGEMENTS = [
-    *([1], [2], [3], [4], [5], [6], [8], [12], [2, 2], [2, 3], [3, 2], [4, 2], [2, 4], [1, 4], [3, 4], [4, 4]),
+    *(
+        [1],
+        [2],
+        [3],
+        [4],
+        [5],
+        [6],
+        [8],
+        [12],
+        [2, 2],
+        [2, 3],
+        [3, 2],
+        [4, 2],
+        [2, 4],
+        [1, 4],
+        [3, 4],
+        [4, 4],
+    ),
     *([6, 2], [2, 6], [2, 2, 2], [2, 1, 3], [2, 3, 2], [2, 2, 4], [3, 3], [4, 6], [6, 4]),
 ]
 REDUCTIONS = {
@@ -24,7 +41,9 @@ REDUCTIONS = {
 
 
 def corpus(*suites):
-    return [json.loads(line) for suite in suites for line in (CORPUS / f"{suite}.jsonl").read_text().splitlines()]
+    return [
+        json.loads(line) for suite in suites for line in (CORPUS / f"{suite}.jsonl").read_text().splitlines()
+    ]
 
 
 def ends(record):
@@ -52,10 +71,19 @@ def even_problem(seed, arrangements=ARRANGEMENTS, dimensions=3, scales=(1, 1, 2,
     """An evenly divided problem on one set of ranks, sometimes across meshes or with pending sums."""
     rng = random.Random(seed)
     first = rng.choice(arrangements)
-    second = first if rng.random() < 0.7 else rng.choice([a for a in arrangements if math.prod(a) == math.prod(first)])
+    second = (
+        first
+        if rng.random() < 0.7
+        else rng.choice([a for a in arrangements if math.prod(a) == math.prod(first)])
+    )
     count = rng.randint(1, dimensions)
-    source, target = random_layout(rng, first, count, rng.choice([0, 0, 0.4])), random_layout(rng, second, count)
-    shape = [math.lcm(*counts) * rng.choice(scales) for counts in zip(block_counts(source), block_counts(target))]
+    source, target = (
+        random_layout(rng, first, count, rng.choice([0, 0, 0.4])),
+        random_layout(rng, second, count),
+    )
+    shape = [
+        math.lcm(*counts) * rng.choice(scales) for counts in zip(block_counts(source), block_counts(target))
+    ]
     return {"name": f"even-{seed}", "shape": shape, "dtype": "float32", "source": source, "target": target}
 
 
@@ -63,7 +91,10 @@ def any_problem(seed, arrangements=ARRANGEMENTS):
     """A small problem that may mix every feature of layouts."""
     rng = random.Random(seed)
     dtype = rng.choice(["float32", "float32", "int32", *REDUCTIONS])
-    shape = [rng.choice([1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 12, 24]) for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 2, 3, 3]))]
+    shape = [
+        rng.choice([1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 12, 24])
+        for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 2, 3, 3]))
+    ]
     if shape and rng.random() < 0.03:
         shape[rng.randrange(len(shape))] = 0
     first = rng.choice(arrangements)
@@ -75,7 +106,9 @@ def any_problem(seed, arrangements=ARRANGEMENTS):
     if rng.random() < 0.3:
         for layout in rng.choice([[source], [target], [source, target]]):
             count = math.prod(layout["arrangement"])
-            layout["ranks"] = rng.choice([rng.sample(range(count + rng.choice([0, 0, 9])), count), list(range(4, 4 + count))])
+            layout["ranks"] = rng.choice(
+                [rng.sample(range(count + rng.choice([0, 0, 9])), count), list(range(4, 4 + count))]
+            )
         if first == second and "ranks" in source and rng.random() < 0.5:
             target["ranks"] = source["ranks"]
     return {"name": f"any-{seed}", "shape": shape, "dtype": dtype, "source": source, "target": target}
@@ -104,6 +137,8 @@ def _any_layout(rng, arrangement, shape, dtype):
             layout.setdefault("align", {})[str(dim)] = rng.randint(2, 4)
         elif kind < 0.16 and length > 1:
             last = rng.randint(1, length - 1)
-            heads = rng.choice([n for n in range(1, last + 1) if last % n == 0 and (n >= count or count % n == 0)])
+            heads = rng.choice(
+                [n for n in range(1, last + 1) if last % n == 0 and (n >= count or count % n == 0)]
+            )
             layout.setdefault("segments", {})[str(dim)] = [length - last, rng.choice([last, [last, heads]])]
     return layout

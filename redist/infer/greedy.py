@@ -27,23 +27,13 @@ def greedy_steps(source: Layout, target: Layout) -> list[Step]:
     walk = _Walk(source, start)
     staying = end.unreduced if one_mesh and start.unreduced and can_stay_pending(start, end) else ()
     walk.all_reduce([axis for axis in start.unreduced if axis not in staying])
-    if one_mesh and start.shape == end.shape and _is_even(start) and _is_even(end):
+    if one_mesh and start.shape == end.shape and start._all_even and end._all_even:
         walk.follow_rules(end.tensor_map)
     elif {*start.mesh._order} == {*end.mesh._order}:
         walk.gather_and_split(end, one_mesh)
     else:
         walk.take(Exchange, _pending(end, (), "sum"))
     return walk.finish(end, target)
-
-
-def _is_even(layout: Layout) -> bool:
-    digits = layout.mesh._digits
-    for size, axes in zip(layout.shape, layout.tensor_map):
-        for axis in axes:
-            size, rest = divmod(size, digits[axis].size)
-            if rest:
-                return False
-    return not layout._cuts
 
 
 def _pending(layout: Layout, unreduced: tuple[str, ...], reduce: str) -> Layout:
@@ -57,7 +47,7 @@ def _on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout] | None
     strides = boundaries(source.mesh) | boundaries(target.mesh)
     if source.mesh._order != target.mesh._order or not is_chain(strides):
         return None
-    if any(end.uneven == "nested" and not _is_even(end) for end in (source, target)):
+    if any(end.uneven == "nested" and not end._all_even for end in (source, target)):
         return None  # splitting an axis would move its cut points
     mesh, _ = factored(source.mesh, strides)
     return _on_mesh(source, mesh), _on_mesh(target, mesh)

@@ -102,7 +102,9 @@ class Places:
         self.uneven = [span for span in self.spans if isinstance(span, UnevenSpan)]
         self._add_spares(needed.copy())
         self.interchangeable = sum(1 << place for place, clash in enumerate(self.clashes) if not clash)
-        self.interchangeable &= ~sum(span.mask for span in self.uneven)
+        self.uneven_mask = sum(span.mask for span in self.uneven)
+        self.interchangeable &= ~self.uneven_mask
+        self._views: dict[tuple[int, int, int], list[Dimension] | None] = {}
         self._tiles: dict[int, int] = {}
         self._runs: dict[int, list[tuple[int, ...]]] = {}
 
@@ -221,12 +223,19 @@ class Places:
     def view(self, mask: int, other: int) -> list[Dimension] | None:
         """The dimensions in which to write `mask`, in a step from or to `other`; None if there are none."""
         dimensions: list[Dimension] = []
-        for span in self.spans:
-            view = span.view(mask, other)
-            if view is None:
+        for number, span in enumerate(self.spans):
+            key = (number, mask & span.mask, other & span.mask)
+            if key not in self._views:
+                self._views[key] = span.view(*key[1:])
+            if (view := self._views[key]) is None:
                 return None
             dimensions += view
         return dimensions
+
+    def share_a_view(self, first: int, second: int) -> bool:
+        """Whether two sets of places can be written in one shape."""
+        views = self.view(first, second), self.view(second, first)
+        return None not in views and len({tuple(d.length for d in view or ()) for view in views}) == 1
 
     def same_cut(self, first: int, second: int) -> bool:
         """Whether two sets of places give the same tiles, as 2 then 3 parts and 3 then 2 parts do."""

@@ -17,6 +17,8 @@ from redist.infer.frames import Frame
 from redist.infer.space import FILLED, FREE, PENDING, Space, State, mask_of, state_of
 from redist.ops import one_dimension_at_a_time
 
+_FEW_ATOMS = 4  # up to here, atoms that straddle domains are tried one by one
+
 
 class Proposals:
     """What to try from one state."""
@@ -53,16 +55,24 @@ class Proposals:
             yield from self._parked(self._by_need(self.free))
         if not exchange and (state := self.space.in_last_frame(self.state)):
             yield state
-        if one_dimension_at_a_time(ops):
+        # Uneven places can only be taken and left in their order, as all places must for MindSpore.
+        if one_dimension_at_a_time(ops) or self.space.places.uneven_mask:
             yield from self._runs()
+        if one_dimension_at_a_time(ops):
             return
         if not unreduced or self.state.side == self.space.last:
             yield from self._tails() if exchange else self._relocations()
         if exchange:
             yield from self._stages()
+            yield from self._landings()
         yield from self._parked(self._by_need(self.misplaced))
         # Trading unwanted places for wanted ones leaves only a relocation to do.
         yield from self._parked(self._by_need(a for a in self.misplaced if self.slots[a] in self.unwanted))
+        # An inner atom that parks lets all of its domain's ranks send what an outer atom wants.
+        level_of = dict(zip(self.goal, self.frame.levels))
+        yield from self._parked(
+            a for a in self.misplaced if level_of.get(self.slots[a], 0) > self.frame.levels[a]
+        )
         yield from self._freed(sorted(reversed(self.misplaced), key=lambda atom: self.goal[atom] != FREE))
 
     def _by_need(self, atoms: Iterable[int]) -> list[int]:
@@ -172,6 +182,25 @@ class Proposals:
             rest = [atom for atom in holders if not keeps[atom]]
             yield from filter(None, (self._assigned(space.last, list(slots), rest, pool) for pool in pools))
 
+    def _landings(self) -> Iterator[State]:
+        """The goal, but with some inner atoms elsewhere, so that all of a domain's links share what enters it.
+
+        The first to go elsewhere are those whose goal an outer atom holds now.
+        """
+        space, frame, goal = self.space, self.space.frames[-1], self.space.goal.slots
+        if self.unreduced:
+            return
+        outermost = max(frame.levels, default=0)
+        level_of = dict(zip(self.slots, self.frame.levels))
+        inner = [a for a, slot in enumerate(goal) if slot >= 0 and frame.levels[a] < outermost]
+        inner.sort(key=lambda atom: -level_of.get(goal[atom], 0))
+        near = [place for place in self.unwanted if level_of[place] < outermost]
+        for movers in filter(None, _subsets(frame, inner)):
+            for pool in (near + self.spare, self.spare) if near else (self.spare,):
+                slots = [FREE if atom in movers or slot == FILLED else slot for atom, slot in enumerate(goal)]
+                if state := self._assigned(space.last, slots, movers, pool):
+                    yield state
+
     def _stages(self) -> Iterator[State]:
         """The atoms on one side of a level at their goals, and those that they displace on what they leave."""
         levels = self.frame.levels
@@ -195,9 +224,12 @@ class Proposals:
 
 def _subsets(frame: Frame, atoms: Iterable[int]) -> Iterator[list[int]]:
     """Each way to take the first few of `atoms` of each level and size, or none of them."""
-    kinds: dict[tuple[int, int], list[int]] = {}
+    kinds: dict[object, list[int]] = {}
+    few = len(frame.atoms) <= _FEW_ATOMS
     for atom in atoms:
-        kinds.setdefault((frame.levels[atom], frame.sizes[atom]), []).append(atom)
+        kinds.setdefault(frame.kinds[atom] if few else (frame.levels[atom], frame.sizes[atom]), []).append(
+            atom
+        )
     prefixes = [[same[:count] for count in range(len(same), -1, -1)] for same in kinds.values()]
     for choice in itertools.product(*prefixes):
         yield list(itertools.chain(*choice))

@@ -160,6 +160,16 @@ class Layout(Value):
         count = self._count(self.tensor_map[dim])
         return count == 1 or (self._cut(dim) == PLAIN and self.shape[dim] % count == 0)
 
+    @property
+    def _all_even(self) -> bool:
+        digits = self.mesh._digits
+        for size, axes in zip(self.shape, self.tensor_map):
+            for axis in axes:
+                size, rest = divmod(size, digits[axis].size)
+                if rest:
+                    return False
+        return not self._cuts
+
     @cached_property
     def _blocks(self) -> tuple[Blocks, ...]:
         if self._is_dynamic:
@@ -189,7 +199,7 @@ class Layout(Value):
 
     @property
     def _is_dynamic(self) -> bool:
-        return any(type(size) is not int for size in self.shape)
+        return type(sum(self.shape)) is not int
 
     def _with_shape(self, shape: tuple[Any, ...]) -> Layout:
         return unchecked_layout(self.mesh, shape, *self._key[2:])

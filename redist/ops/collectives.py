@@ -100,7 +100,7 @@ class Permute(Collective):
 
     @property
     def _padded(self) -> int:
-        if isinstance(self._groups, Groups) and all(map(_is_even, (self.source, self.result))):
+        if isinstance(self._groups, Groups) and self.source._all_even and self.result._all_even:
             return self.source._largest_tile // self._members
         return math.prod(int(links.count.max(initial=0)) for links in self._overlap.links)
 
@@ -125,10 +125,6 @@ class AllReduce(Collective):
 
     def _in_group(self, group: np.ndarray, old: int, new: int) -> dict[str, Any]:
         return _reduction(self.source.reduce, len(group))
-
-
-def _is_even(layout: Layout) -> bool:
-    return all(map(layout._is_even, range(len(layout.shape))))
 
 
 def _reduction(reduce: str, members: int) -> dict[str, Any]:

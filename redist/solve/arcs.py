@@ -2,36 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
-from redist.cost import Cluster, GroupTraffic, PairTraffic, step_traffic
+from redist.cost import GroupTraffic, PairTraffic
 from redist.cost.traffic import group_spreads
 from redist.infer.space import FILLED, FREE, PENDING, Space, State
-from redist.ops import OPERATORS, Exchange, Fill, Relocate, Scale, Split, Step, one_dimension_at_a_time
+from redist.ops import (
+    AllReduce,
+    Collective,
+    Concat,
+    Exchange,
+    Fill,
+    Permute,
+    ReduceScatter,
+    Relocate,
+    Scale,
+    Split,
+    Step,
+    one_dimension_at_a_time,
+)
+from redist.solve.bounds import HOPE
 from redist.solve.graph import Arc
+from redist.solve.request import Request
 from redist.solve.routing import route_traffic, routes
 from redist.solve.senders import balanced_exchange, taking_turns
+from redist.solve.sharing import shared_exchange
 
 TARGET = "target"
-_HOPE = 0.6  # an exchange with no closed form enters the graph at this share of its likely price
+_UNNAMED = 6  # the tie-break of an exchange
 
 
 class Arcs:
-    def __init__(
-        self, space: Space, cluster: Cluster, itemsize: float, ops: Collection[str], listing: bool
-    ) -> None:
-        """With `listing`, an exchange may list its transfers, which ties it to the tensor's sizes."""
-        self.space, self.cluster, self.itemsize, self.ops, self.listing = (
-            space,
-            cluster,
-            itemsize,
-            ops,
-            listing,
-        )
-        self.levels = len(cluster.levels)
-        self.uneven = sum(span.mask for span in space.places.uneven)
-        self.as_mindspore = one_dimension_at_a_time(ops)
+    def __init__(self, space: Space, request: Request) -> None:
+        self.space, self.request, self.cluster, self.ops = space, request, request.cluster, request.ops
+        self.levels = len(self.cluster.levels)
+        self.in_runs = one_dimension_at_a_time(self.ops)
         self._seconds: dict[object, float] = {}
 
     def between(self, before: State, after: State) -> Iterable[Arc | None]:
@@ -44,19 +50,68 @@ class Arcs:
             return []
         lost, gained = before.held & ~after.held, after.held & ~before.held
         if before.slots[moved[0]] == PENDING:
-            return [self._collective("reduce_scatter" if gained else "all_reduce", before, after, moved)]
+            return [self._collective(ReduceScatter if gained else AllReduce, before, after, moved)]
         if gained.bit_count() == len(moved) and not lost:
             return [Arc(before, after, 0.0, partial(self._split, before, after))]
         named = None
-        if lost.bit_count() == len(moved) and gained.bit_count() in (0, len(moved)):
-            if not self.as_mindspore or self._one_run(before, after):
-                named = self._collective("permute" if gained else "concat", before, after, moved)
+        is_named = lost.bit_count() == len(moved) and gained.bit_count() in (0, len(moved))
+        if is_named and (not self.in_runs or self._is_one_run(before, after)):
+            named = self._collective(Permute if gained else Concat, before, after, moved)
         # Where groups straddle domains, a copy outside a rank's group may be nearer than the one in it.
         if named and (self.space.frames[before.side].aligned or FREE not in before.slots):
             return [named]
         return [named, self._point_to_point(before, after)]
 
-    def _one_run(self, before: State, after: State) -> bool:
+    def to_target(self, state: State) -> Arc | None:
+        """The local steps that end a plan, if no others are needed."""
+        goal = self.space.goal
+        if state != goal:
+            if state.side != goal.side or FILLED not in goal.slots:
+                return None
+            for slot, wanted in zip(state.slots, goal.slots):
+                if slot != wanted and (slot == PENDING or (slot != FREE and wanted != FILLED)):
+                    return None
+            if not self.space.places.share_a_view(state.held, goal.held):
+                return None
+        return Arc(state, TARGET, 0.0, partial(self._finish, state), tie_break=0)
+
+    def shared_among_copies(self, path: Sequence[Arc]) -> list[Arc]:
+        """Each long step of a path again, as an exchange that all the copies of its data help with."""
+        if "exchange" not in self.ops or not self.request.fixed_sizes:
+            return []
+        arcs, tail = [], self.space.start
+        for arc in path:
+            head = arc.head if isinstance(arc.head, State) else self.space.goal
+            for top in self._levels_worth_sharing(tail, head, arc.seconds):
+                if step := shared_exchange(*self.space.layouts(tail, head), self.cluster, top):
+                    seconds = self.request.seconds([step])
+                    arcs.append(Arc(tail, head, seconds, partial(list, [step]), tie_break=2 * _UNNAMED))
+                    arcs += filter(None, [self.to_target(head)])
+            if arc.seconds:  # a split before a step only throws copies away
+                tail = head
+        return arcs
+
+    def _levels_worth_sharing(self, before: State, after: State, seconds: float) -> list[int]:
+        frame, (bandwidths, latencies, *_) = self.space.frames[before.side], self.cluster.limits
+        if seconds <= 2 * max(latencies) or FREE not in before.slots or FILLED in after.slots:
+            return []
+        if before.slots.count(PENDING) != after.slots.count(PENDING):
+            return []
+        if not self.space.places.share_a_view(before.held, after.held):
+            return []
+        if before.side != after.side or not frame.aligned:
+            return list(range(self.levels))
+        # Alike atoms are balanced already, so only links beyond those in use can help.
+        changes = list(zip(frame.levels, before.slots, after.slots))
+        used = max([level for level, old, new in changes if old not in (new, FREE)], default=0)
+        copied = max(level for level, old, _ in changes if old == FREE)
+        return [
+            top
+            for top in range(used + 1, copied + 1)
+            if seconds * bandwidths[top] / bandwidths[used] > latencies[top] - latencies[used]
+        ]
+
+    def _is_one_run(self, before: State, after: State) -> bool:
         """Whether atoms leave one dimension, and arrive at no more than one, in the same order."""
         runs = self.space.places.runs(before.held & ~after.held)
         if len(runs) > 1:
@@ -64,79 +119,50 @@ class Arcs:
         arrivals = tuple([after.slots[before.slots.index(place)] for place in runs[0]])
         return arrivals[0] == FREE or self.space.places.runs(after.held & ~before.held) == [arrivals]
 
-    def to_target(self, state: State) -> Arc | None:
-        """The local steps that end a plan, if no others are needed."""
-        space, goal = self.space, self.space.goal
-        if state.side != goal.side:
-            return None
-        if state.slots != goal.slots:
-            if FILLED not in goal.slots:
-                return None
-            for slot, wanted in zip(state.slots, goal.slots):
-                if slot != wanted and (slot == PENDING or (slot != FREE and wanted != FILLED)):
-                    return None
-            views = [space.places.view(*pair) for pair in ((state.held, goal.held), (goal.held, state.held))]
-            if None in views or len({tuple(d.length for d in view or ()) for view in views}) > 1:
-                return None
-        return Arc(state, TARGET, 0.0, partial(self._finish, state), tie_break=0)
-
-    def _finish(self, state: State) -> list[Step]:
-        space, goal, reduce = self.space, self.space.goal, self.space.target.reduce
-        steps: list[Step] = []
-        if PENDING in state.slots and space.source.reduce != reduce:
-            steps.append(Scale(space.layout(state, goal.held), space.layout(state, goal.held, reduce)))
-        if FILLED in goal.slots:
-            steps.append(
-                Fill(space.layout(state, goal.held, reduce), space.layout(space.end, state.held, reduce))
-            )
-        return steps
-
-    def _split(self, before: State, after: State) -> list[Step]:
-        return [Split(*self.space.layouts(before, after))]
-
-    def _collective(self, op: str, before: State, after: State, atoms: list[int]) -> Arc | None:
+    def _collective(
+        self, kind: type[Collective], before: State, after: State, atoms: list[int]
+    ) -> Arc | None:
         message = self.space.places.tile(before.held | after.held)
-        if op not in self.ops or not message:
+        if kind.op not in self.ops or not message:
             return None
-        key = (op, message, before.side, *atoms)
+        frame, key = self.space.frames[before.side], (kind, message, before.side, *atoms)
         seconds = self._seconds.get(key)
         if seconds is None:
-            spreads = group_spreads(self.space.frames[before.side].groups(atoms), self.cluster.domains)
-            whole = message * (1 if op == "all_reduce" else spreads[0][-1]) * self.itemsize
-            seconds = self._seconds[key] = self.cluster.seconds(GroupTraffic(op, whole, spreads))
-        return Arc(before, after, seconds, partial(self._build_collective, op, before, after, atoms))
-
-    def _build_collective(self, op: str, before: State, after: State, atoms: list[int]) -> list[Step]:
-        groups = self.space.frames[before.side].groups(atoms)
-        return [OPERATORS[op](*self.space.layouts(before, after), groups)]  # type: ignore[call-arg]
+            spreads = group_spreads(frame.groups(atoms), self.cluster.domains)
+            whole = message * (1 if kind is AllReduce else spreads[0][-1]) * self.request.itemsize
+            seconds = self._seconds[key] = self.cluster.seconds(GroupTraffic(kind.op, whole, spreads))
+        return Arc(
+            before, after, seconds, lambda: [kind(*self.space.layouts(before, after), frame.groups(atoms))]
+        )
 
     def _point_to_point(self, before: State, after: State) -> Arc | None:
-        space, places = self.space, self.space.places
-        frame = space.frames[after.side]
-        relocates = "relocate" in self.ops and places.same_cut(before.held, after.held)
-        relocates = relocates and space.frames[before.side].mesh.size >= frame.mesh.size
-        if not relocates and "exchange" not in self.ops:
+        frames, places = self.space.frames, self.space.places
+        frame, exchanges = frames[after.side], "exchange" in self.ops
+        relocates = "relocate" in self.ops and frames[before.side].mesh.size >= frame.mesh.size
+        relocates = relocates and places.same_cut(before.held, after.held)
+        if not (relocates or exchanges):
             return None
         compatible = places.tile(before.held | after.held)
         if not compatible and places.view(before.held, after.held) is None:
             return None
-        tile_bytes = places.tile(after.held) * self.itemsize
+        tile_bytes = places.tile(after.held) * self.request.itemsize
         if before.side != after.side:
-            seconds = _HOPE * self._guess(before, after, tile_bytes)
-            return Arc(before, after, seconds, _Once(self._searched, before, after, [], relocates), False, 5)
-        options = routes(frame, before.slots, after.slots)
-        prices = [self._price(route_traffic(frame, route, tile_bytes, self.levels)) for route in options]
-        seconds = min(prices)
-        best = options[prices.index(seconds)]
-        relocates_best = relocates and seconds == prices[0]
-        if frame.aligned and compatible and not (before.held ^ after.held) & self.uneven:
-            if relocates_best:
-                return Arc(before, after, seconds, partial(self._relocate, before, after))
-            if "exchange" in self.ops:
-                return Arc(before, after, seconds, partial(self._exchange, before, after, best), tie_break=5)
+            options, seconds = [], HOPE * self._likely_between_frames(before, after, tile_bytes)
         else:
-            seconds *= _HOPE
-        return Arc(before, after, seconds, _Once(self._searched, before, after, options, relocates), False, 5)
+            options = routes(frame, before.slots, after.slots)
+            prices = [self._price(route_traffic(frame, route, tile_bytes, self.levels)) for route in options]
+            seconds = min(prices)
+            if not (frame.aligned and compatible) or (before.held | after.held) & places.uneven_mask:
+                seconds *= HOPE
+            elif relocates and seconds == prices[0]:
+                return Arc(before, after, seconds, partial(self._relocate, before, after))
+            elif exchanges:
+                route = options[prices.index(seconds)]
+                return Arc(
+                    before, after, seconds, partial(self._exchange, before, after, route), tie_break=_UNNAMED
+                )
+        build = partial(self._best_senders, before, after, options, relocates)
+        return Arc(before, after, seconds, build, priced=False, tie_break=5 if relocates else _UNNAMED)
 
     def _price(self, traffic: PairTraffic) -> float:
         seconds = self._seconds.get(traffic)
@@ -144,18 +170,27 @@ class Arcs:
             seconds = self._seconds[traffic] = self.cluster.seconds(traffic)
         return seconds
 
-    def _guess(self, before: State, after: State, tile_bytes: float) -> float:
-        """Between frames: the tile arrives over the outermost level that the old places lie on."""
-        frame, twins = self.space.frames[before.side], {a: b for b, a in self.space.twins.items()}
-        moved = [
-            a
-            for a, slot in enumerate(before.slots)
-            if slot >= 0 and (a not in twins or after.slots[twins[a]] != slot)
-        ]
+    def _likely_between_frames(self, before: State, after: State, tile_bytes: float) -> float:
+        """The tile arrives over the outermost level along which it lay."""
+        levels = self.space.frames[before.side].levels
+        staying = {a for b, a in self.space.twins.items() if before.slots[a] == after.slots[b]}
+        moved = [levels[a] for a, slot in enumerate(before.slots) if slot >= 0 and a not in staying]
         if not moved:
             return 0.0
-        level = max(frame.levels[atom] for atom in moved)
-        return self._price(PairTraffic(tuple([tile_bytes * (at == level) for at in range(self.levels)]), 1))
+        limits = self.cluster.limits
+        return limits.latencies[max(moved)] + tile_bytes / limits.bandwidths[max(moved)]
+
+    def _finish(self, state: State) -> list[Step]:
+        space, held, reduce = self.space, self.space.goal.held, self.space.target.reduce
+        steps: list[Step] = []
+        if PENDING in state.slots and space.source.reduce != reduce:
+            steps.append(Scale(space.layout(state, held), space.layout(state, held, reduce)))
+        if FILLED in space.goal.slots:
+            steps.append(Fill(space.layout(state, held, reduce), space.layout(space.end, state.held, reduce)))
+        return steps
+
+    def _split(self, before: State, after: State) -> list[Step]:
+        return [Split(*self.space.layouts(before, after))]
 
     def _relocate(self, before: State, after: State) -> list[Step]:
         return [Relocate(*self.space.layouts(before, after), domains=self.cluster.domains)]
@@ -165,34 +200,20 @@ class Arcs:
         senders = tuple([atoms[leader] for leader, slot in zip(route, before.slots) if slot == FREE])
         return [Exchange(*self.space.layouts(before, after), senders)]
 
-    def _searched(
-        self, before: State, after: State, options: Sequence[list[int]], relocates: bool
+    def _best_senders(
+        self, before: State, after: State, options: list[list[int]], relocates: bool
     ) -> list[Step]:
-        """The best of the ways to choose senders, each priced rank by rank."""
-        old, new = self.space.layouts(before, after)
-        steps = self._relocate(before, after) if relocates and old.shape == new.shape else []
-        if "exchange" in self.ops and not (steps and FREE not in before.slots):
-            rules = [step for route in options for step in self._exchange(before, after, route)]
-            rule = Exchange(old, new, taking_turns(old, new) if FREE in before.slots else ())
-            balanced = balanced_exchange(rule, self.cluster.domains) if self.listing else None
-            steps += [balanced] if balanced else rules or [rule]
-        if len(steps) > 1:
-            steps = [
-                min(
-                    steps,
-                    key=lambda s: self.cluster.seconds(step_traffic(s, self.itemsize, self.cluster.domains)),
-                )
-            ]
-        return steps
-
-
-class _Once:
-    """A call whose result is kept, so that a step is not searched for again once it is chosen."""
-
-    def __init__(self, *call: object) -> None:
-        self.call, self.steps = partial(*call), None
-
-    def __call__(self) -> Sequence[Step]:
-        if self.steps is None:
-            self.steps = self.call()
-        return self.steps
+        """The cheapest way to choose senders, each way priced rank by rank."""
+        has_copies = FREE in before.slots
+        ways = self._relocate(before, after) if relocates else []
+        if "exchange" in self.ops and (has_copies or not ways):
+            old, new = self.space.layouts(before, after)
+            by_turns = Exchange(old, new, taking_turns(old, new) if has_copies else ())
+            if self.request.fixed_sizes and (balanced := balanced_exchange(by_turns, self.cluster.domains)):
+                ways.append(balanced)
+            else:
+                ways += [
+                    step for route in options * has_copies for step in self._exchange(before, after, route)
+                ]
+                ways.append(by_turns)
+        return [min(ways, key=lambda step: self.request.seconds([step]))] if len(ways) > 1 else ways

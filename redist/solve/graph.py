@@ -30,17 +30,24 @@ class Graph:
         self._nodes = {source: 0, sink: 1}
         self._ends: list[int] = []
 
-    def add(self, arc: Arc) -> None:
+    def add(self, *arcs: Arc) -> None:
         nodes = self._nodes
-        self.arcs.append(arc)
-        self._ends += nodes.setdefault(arc.tail, len(nodes)), nodes.setdefault(arc.head, len(nodes))
+        for arc in arcs:
+            self.arcs.append(arc)
+            self._ends += nodes.setdefault(arc.tail, len(nodes)), nodes.setdefault(arc.head, len(nodes))
 
-    def cheapest_path(self, scale: float) -> list[Arc]:
-        """The arcs that carry one unit of flow from source to sink; `scale` is the cost of some path."""
+    def cheapest_path(self, scale: float, *, estimates: bool) -> list[Arc]:
+        """The arcs that carry one unit of flow from source to sink; `scale` is the cost of some priced path.
+
+        Without `estimates`, arcs that are not yet priced are avoided.
+        """
         from ortools.graph.python.min_cost_flow import SimpleMinCostFlow
 
-        unit = (scale or 1.0) / _RESOLUTION
-        costs = [int(min(arc.seconds / unit, 2 * _RESOLUTION)) + 16 * arc.tie_break for arc in self.arcs]
+        unit, dear = (scale or 1e-12) / _RESOLUTION, 2 * _RESOLUTION
+        costs = [
+            16 * arc.tie_break + (int(min(arc.seconds / unit, dear)) if arc.priced or estimates else dear)
+            for arc in self.arcs
+        ]
         ends = np.array(self._ends, np.int32)
         flow = SimpleMinCostFlow()
         numbers = flow.add_arcs_with_capacity_and_unit_cost(

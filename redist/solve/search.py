@@ -1,186 +1,191 @@
-"""Grows the candidate graph inside the cost of the best plan so far, which the solver keeps lowering."""
+"""Grows the candidate graph inside the cost of the best plan so far, which the solver keeps lowering.
+
+The greedy plan is the first path. States are expanded in order of their likely total cost, and an
+arc is kept only if some plan through it could beat the bound. The search records no route: whenever
+the target can be reached within the bound, OR-Tools is asked for the cheapest path, and its answer
+is the new bound and, in the end, the plan.
+"""
 
 from __future__ import annotations
 
 import heapq
 import itertools
 import math
-from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from redist.cost import Cluster, CostModel, load_cluster, step_seconds, step_traffic
-from redist.dtypes import ITEMSIZE
 from redist.infer.greedy import greedy_steps
 from redist.infer.proposals import Proposals, every_state
 from redist.infer.space import Space, State
 from redist.layout import Layout
-from redist.ops import Exchange, Relocate, Reshape, Split, Step, one_dimension_at_a_time
+from redist.ops import Exchange, Reshape, Split, Step, one_dimension_at_a_time
 from redist.solve.arcs import TARGET, Arcs
-from redist.solve.bounds import Bounds, Outlook
+from redist.solve.bounds import HOPE, Bounds, Outlook
 from redist.solve.graph import Arc, Graph
+from redist.solve.request import Found, Request
 
-WORK_LIMIT = 12000  # proposals; seconds would make ranks disagree
-THOROUGH = lambda r: "exchange" not in r.ops and r.source.mesh.size <= 8
-_PRICING_WORK = 40  # proposals that take as long as pricing one step rank by rank, on a small mesh
-
-
-@dataclass(frozen=True)
-class Request:
-    """A problem of real sizes. Under `weight`, the tensor is priced as if that many times as large."""
-
-    source: Layout
-    target: Layout
-    dtype: str
-    model: CostModel
-    ops: Collection[str]
-    weight: float = 1.0
-    fixed_sizes: bool = True
+# Work is counted in proposals, never in seconds, which would make ranks disagree.
+WORK_LIMIT = 7_000
+EXHAUSTIVE_DEVICES = 8
+_PRICING_WORK = 80  # pricing one step rank by rank, on a small mesh
+_SLACK = 1 + 1e-9  # lets equally cheap plans through, so that the solver can prefer the simpler
 
 
-class Found(NamedTuple):
-    steps: list[Step] | None
-    complete: bool  # no candidate was left untried for lack of work
-    refused: float  # the smallest tile that was over the limit
+class _Waiting(NamedTuple):
+    """A state to expand or, if it lies behind an estimated `arc`, that arc to price first."""
+
+    likely: float
+    order: int
+    spent: float
+    state: State
+    arc: Arc | None
 
 
 class Search:
     def __init__(self, request: Request, tile_limit: float) -> None:
         self.request, self.tile_limit = request, tile_limit
-        model = request.model
-        self.cluster = model if isinstance(model, Cluster) else load_cluster("reference")
-        self.own_prices = not isinstance(model, Cluster)
-        self.itemsize = ITEMSIZE[request.dtype] * request.weight
-        self.space = Space(request.source, request.target, self.cluster.domains)
-        self.arcs = Arcs(self.space, self.cluster, self.itemsize, request.ops, request.fixed_sizes)
-        self.bounds = Bounds(self.space, self.cluster, self.itemsize, request.ops)
+        self.space = Space(request.source, request.target, request.cluster.domains)
+        self.arcs = Arcs(self.space, request)
+        self.bounds = Bounds(self.space, request)
         self.graph = Graph(self.space.start, TARGET)
         self.path: list[Arc] | None = None
         self.bound = self.refused = math.inf
-        self.work = 0
-        self.thorough = THOROUGH(request)
-        self.pricing_work = _PRICING_WORK + max(request.source.mesh.size, request.target.mesh.size) // 16
-        self.reached: dict[Hashable, float] = {}
+
+        devices = max(request.source.mesh.size, request.target.mesh.size)
+        self.own_prices = request.model is not request.cluster
+        self.rate = 1.0  # a cost function's units to a second, judged by the greedy plan; only orders work
+        self.exhaustive = devices <= EXHAUSTIVE_DEVICES and "exchange" not in request.ops
+        self.merges_alike = not (self.exhaustive or self.own_prices or one_dimension_at_a_time(request.ops))
+        self.work, self.pricing_work = 0, _PRICING_WORK + devices // 8
+        # Without an exchange, plans are longer and take more finding.
+        self.work_limit = WORK_LIMIT * (40 if self.exhaustive else 1 if "exchange" in request.ops else 2)
+
+        self.reached: dict[State, float] = {}
         self.expanded: dict[Hashable, float] = {}
-        self.exact = self.thorough or self.own_prices or one_dimension_at_a_time(request.ops)
-        self.estimates: dict[State, Outlook] = {}
-        self.frontier: list[tuple[float, int, float, State, Arc | None]] = []
+        self.outlooks: dict[State, Outlook] = {}
+        self.frontier: list[_Waiting] = []
         self.order = itertools.count()
 
     def run(self) -> Found:
         self._seed()
-        self._reach(self.space.start, 0.0, None)
-        while self.frontier and self.work < WORK_LIMIT * (1 if self.path else 4):
+        self._reach(self.space.start, 0.0)
+        while self.frontier and self.work < self.work_limit:
             _, _, spent, state, arc = heapq.heappop(self.frontier)
-            if spent + (arc.seconds if arc else 0) + self._estimate(state).least > self.bound * (1 + 1e-9):
+            if not self._is_promising(state, spent + (arc.seconds if arc else 0)):
                 continue
-            if arc is not None:
+            if arc:
                 self._price(arc)
-                self._reach(state, spent + arc.seconds, None)
+                self._reach(state, spent + arc.seconds)
             elif spent <= self.reached[state]:
-                likeness = state if self.exact else self.space.likeness(state)
+                likeness = self.space.likeness(state) if self.merges_alike else state
                 if spent < self.expanded.get(likeness, math.inf):
                     self.expanded[likeness] = spent
                     self._expand(state, spent)
-        steps = (
-            None
-            if self.path is None
-            else _joined(self.request, [s for arc in self.path for s in arc.build()])
-        )
-        return Found(steps, not self.frontier, self.refused)
+        complete = not any(self._is_promising(waiting.state, waiting.spent) for waiting in self.frontier)
+        if self.path is None:
+            return Found(None, complete, self.refused)
+        if shared := [] if self.own_prices else self.arcs.shared_among_copies(self.path):
+            self.graph.add(*shared)
+            self._solve(self.bound)
+        steps = [step for arc in self.path for step in arc.build()]
+        return Found(_joined(self.request.source, self.request.target, steps), complete, self.refused)
 
     def _seed(self) -> None:
-        """Add the greedy plan, if it is allowed, as a path of its own."""
         request = self.request
         steps = greedy_steps(request.source, request.target)
-        if any(step.op not in request.ops for step in steps):
-            return
-        largest = max([step.result._largest_tile for step in steps], default=0)
-        if largest > self.tile_limit:
-            self.refused = largest
-            return
-        seconds = self._seconds(steps)
-        self.graph.add(Arc(self.space.start, TARGET, seconds, lambda: steps, tie_break=4 * len(steps)))
-        self._solve(seconds)
-
-    def _seconds(self, steps: Sequence[Step]) -> float:
         if self.own_prices:
-            return sum(step_seconds(step, self.request.dtype, self.request.model) for step in steps)
-        return sum(
-            self.cluster.seconds(step_traffic(step, self.itemsize, self.cluster.domains)) for step in steps
-        )
+            self.rate = (
+                request.seconds(steps) / (replace(request, model=request.cluster).seconds(steps) or 1) / 2
+            )
+        if all(step.op in request.ops for step in steps):
+            largest = max([step.result._largest_tile for step in steps], default=0)
+            if largest > self.tile_limit:
+                self.refused = largest
+            else:
+                seconds, tie_break = request.seconds(steps), 4 * len(steps) + 1
+                self.graph.add(Arc(self.space.start, TARGET, seconds, lambda: steps, tie_break=tie_break))
+                self._solve(seconds)
+
+    def _expand(self, state: State, spent: float) -> None:
+        proposals = Proposals(self.space, state).states(self.request.ops)
+        if self.exhaustive:
+            proposals = itertools.chain(proposals, every_state(self.space, state))
+        for after in dict.fromkeys(proposals):
+            self.work += 1
+            tile = self.space.places.tile(after.held)
+            if tile > self.tile_limit:
+                self.refused = min(self.refused, tile)
+            elif tile and spent <= self.reached.get(after, math.inf):
+                for arc in filter(None, self.arcs.between(state, after)):
+                    self._offer(arc, after, spent)
+
+    def _offer(self, arc: Arc, after: State, spent: float) -> None:
+        likely = arc.seconds / HOPE * self.rate
+        if self.own_prices:
+            arc.seconds, arc.priced = 0.0, False
+        if self._is_promising(after, spent + arc.seconds):
+            self.graph.add(arc)
+            if arc.priced:
+                self._reach(after, spent + arc.seconds)
+            else:
+                self._queue(after, spent, arc, likely)
+
+    def _reach(self, state: State, spent: float) -> None:
+        if spent >= self.reached.get(state, math.inf):
+            return
+        first_visit = state not in self.reached
+        self.reached[state] = spent
+        last = self.arcs.to_target(state)
+        if last is None:
+            self._queue(state, spent)
+            return
+        if first_visit:
+            last.priced = not self.own_prices
+            self.graph.add(last)
+        if spent <= self.bound * _SLACK:
+            self._solve(spent)
+
+    def _queue(self, state: State, spent: float, arc: Arc | None = None, arc_likely: float = 0.0) -> None:
+        likely = spent + arc_likely + self._outlook(state).likely * self.rate
+        heapq.heappush(self.frontier, _Waiting(likely, next(self.order), spent, state, arc))
+
+    def _outlook(self, state: State) -> Outlook:
+        outlook = self.outlooks.get(state)
+        if outlook is None:
+            outlook = self.outlooks[state] = self.bounds.outlook(state)
+        return outlook
+
+    def _is_promising(self, state: State, spent: float) -> bool:
+        return spent + (0 if self.own_prices else self._outlook(state).least) <= self.bound * _SLACK
 
     def _price(self, arc: Arc) -> None:
         if not arc.priced:
             steps = arc.build()
-            arc.seconds, arc.priced = self._seconds(steps) if steps or arc.head == TARGET else math.inf, True
-            self.work += self.pricing_work
+            arc.seconds, arc.priced, arc.build = self.request.seconds(steps), True, lambda: steps
+            self.work += self.pricing_work // (8 if self.own_prices else 1)
 
     def _solve(self, scale: float) -> None:
-        """Let OR-Tools choose, pricing the estimated arcs that it picks until it picks none."""
+        """Let OR-Tools choose, and price the estimated arcs that it picks, until it picks none.
+
+        `scale` is the cost of some priced path.
+        """
         while True:
-            path = self.graph.cheapest_path(scale)
-            seconds = sum(arc.seconds for arc in path)
+            path = self.graph.cheapest_path(scale, estimates=self.work < self.work_limit)
             if all(arc.priced for arc in path):
                 break
             for arc in path:
                 self._price(arc)
-            scale = min(self.bound, sum(arc.seconds for arc in path))
-        if seconds < math.inf:
-            self.path, self.bound = path, seconds
-
-    def _estimate(self, state: State) -> Outlook:
-        estimate = self.estimates.get(state)
-        if estimate is None:
-            estimate = self.estimates[state] = (
-                Outlook(0.0, 0.0) if self.own_prices else self.bounds.outlook(state)
-            )
-        return estimate
-
-    def _reach(self, state: State, spent: float, unpriced: Arc | None) -> None:
-        """Queue a state for expansion or, behind an estimated arc, for that arc's pricing."""
-        if unpriced is not None:
-            least = spent + unpriced.seconds + self._estimate(state).likely
-            heapq.heappush(self.frontier, (least, next(self.order), spent, state, unpriced))
-        elif spent < self.reached.get(state, math.inf):
-            first_visit = state not in self.reached
-            self.reached[state] = spent
-            if last := self.arcs.to_target(state):
-                if first_visit:
-                    self.graph.add(last)
-                if spent <= self.bound * (1 + 1e-9):
-                    self._solve(spent)
-            else:
-                heapq.heappush(
-                    self.frontier,
-                    (spent + self._estimate(state).likely, next(self.order), spent, state, None),
-                )
-
-    def _expand(self, state: State, spent: float) -> None:
-        tile = self.space.places.tile
-        proposals = Proposals(self.space, state).states(self.request.ops)
-        if self.thorough:
-            proposals = itertools.chain(proposals, every_state(self.space, state))
-        for after in dict.fromkeys(proposals):
-            self.work += 1
-            elements = tile(after.held)
-            if elements > self.tile_limit:
-                self.refused = min(self.refused, elements)
-            elif elements and spent <= self.reached.get(after, math.inf):
-                for arc in filter(None, self.arcs.between(state, after)):
-                    if self.own_prices:
-                        arc.seconds, arc.priced = 0.0, False
-                    if spent + arc.seconds + self._estimate(after).least <= self.bound * (1 + 1e-9):
-                        self.graph.add(arc)
-                        self._reach(after, spent + arc.seconds * arc.priced, None if arc.priced else arc)
+        self.path, self.bound = path, sum(arc.seconds for arc in path)
 
 
-def _joined(request: Request, steps: Sequence[Step]) -> list[Step]:
+def _joined(source: Layout, target: Layout, steps: Sequence[Step]) -> list[Step]:
     """Steps that each start from the very layout that the last one left, with reshapes where views change."""
     joined: list[Step] = []
-    now = request.source
-    for step in map(_simplest, steps):
+    now = source
+    for step, following in zip(steps, [*steps[1:], None]):
+        if _only_renames(step) and not isinstance(following, Exchange):  # whose rule counts on the mesh
+            continue
         if step.source.shape != now.shape:
             joined.append(Reshape(now, step.source))
             now = step.source
@@ -188,12 +193,13 @@ def _joined(request: Request, steps: Sequence[Step]) -> list[Step]:
             now = joined.pop().source
         joined.append(step._between(now, step.result))
         now = step.result
-    if now.shape != request.target.shape:
-        joined.append(Reshape(now, request.target))
+    if now.shape != target.shape:
+        joined.append(Reshape(now, target))
     elif joined:
-        joined[-1] = joined[-1]._between(joined[-1].source, request.target)
+        joined[-1] = joined[-1]._between(joined[-1].source, target)
     return joined
 
 
-def _simplest(step: Step) -> Step:
-    return step
+def _only_renames(step: Step) -> bool:
+    cuts = [[end._count(axes) for axes in end.tensor_map] for end in (step.source, step.result)]
+    return type(step) is Split and cuts[0] == cuts[1]

@@ -25,23 +25,28 @@ def taking_turns(before: Layout, after: Layout) -> tuple[Digit, ...]:
     return tuple(after.mesh._digits[axis] for axis in order)
 
 
-def balanced_exchange(step: Exchange, domains: tuple[int, ...]) -> Exchange | None:
-    """The exchange with each piece sent by a nearest copy, and the load spread over those by min-cost flow.
+def choices(step: Exchange, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """For each piece that a rank lacks: its new position, a row of the holders' old ones, and its elements.
 
-    None if there is no choice, or the exchange is too large to list.
+    None if there is nothing to choose, or more than `limit` options, or too many devices to list.
     """
     overlap = step._overlap
     old, new = overlap.old, overlap.new
-    if old.copies == 1 or not step._can_list():
-        return None
-    if overlap.fan.sum() * old.copies > MAX_CHOICES:
+    if old.copies == 1 or not step._can_list() or overlap.fan.sum() * old.copies > limit:
         return None
     receiver, tile, elements = overlap.needs(np.arange(len(new.ranks)))
     holders = old.holder[tile, new.term[receiver]]
     lacking = (holders != overlap.own[receiver, None]).all(1)
-    receiver, holders, elements = receiver[lacking], holders[lacking], elements[lacking]
-    sender = _spread(overlap, receiver, holders, elements, domains)
-    return Exchange(step.source, step.result, transfers=Transfers.between(overlap, sender, receiver))
+    return (receiver[lacking], holders[lacking], elements[lacking]) if lacking.any() else None
+
+
+def balanced_exchange(step: Exchange, domains: tuple[int, ...]) -> Exchange | None:
+    """The exchange with each piece sent by a nearest copy, and the load spread over those by min-cost flow."""
+    found = choices(step, MAX_CHOICES)
+    if found is None:
+        return None
+    sender = _spread(step._overlap, *found, domains)
+    return Exchange(step.source, step.result, transfers=Transfers.between(step._overlap, sender, found[0]))
 
 
 def _spread(

@@ -1,0 +1,67 @@
+"""Searches under a memory limit, raising it where no plan is found."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+
+from redist.errors import RedistError, WrongPlanError
+from redist.layout.mesh import boundaries, is_chain
+from redist.ops import Fill, Reshape, Split, Step
+from redist.simulator.proof import verify_steps
+from redist.solve.request import Found, Request
+from redist.solve.search import Search
+from redist.text import bytes_text
+
+
+def cheapest_steps(request: Request, limit: int | str | None) -> tuple[list[Step], bool]:
+    """The steps under a limit in bytes, None or "auto", and whether the search tried all its candidates."""
+    source, target = request.source, request.target
+    if 0 in source.shape:
+        return [Reshape(source, target)], True
+    ends = max(source._largest_tile, target._largest_tile)
+    asked = math.inf if limit is None else ends if limit == "auto" else int(limit) / request.itemsize
+    allowed: float = max(asked * (1 + 1e-12), ends)
+    found = _local_steps(request) or Search(request, allowed).run()
+    stride = 2
+    while found.steps is None and found.refused < math.inf:
+        if not found.complete:  # such a search is dear to repeat, so the limit rises ever faster
+            allowed, stride = min(allowed * stride, math.prod(source.shape)), stride**2
+        allowed = max(allowed, found.refused)
+        found = Search(request, allowed).run()
+    if found.steps is None:
+        raise _missing_operator(request)
+    if allowed > asked * (1 + 1e-9) and limit != "auto":
+        needed = round(allowed * request.itemsize)
+        raise RedistError(
+            f"no plan was found within a memory_limit of {limit} bytes; "
+            f"the smallest limit found to work is {needed} bytes ({bytes_text(needed)})"
+        )
+    return found.steps, found.complete
+
+
+def _local_steps(request: Request) -> Found | None:
+    """No traffic at all, where uneven cuts or unlike meshes happen to agree in a way that atoms cannot show."""
+    source, target = request.source, request.target
+    strides = boundaries(source.mesh) | boundaries(target.mesh)
+    if (
+        source._all_even
+        and target._all_even
+        and source.mesh._order == target.mesh._order
+        and is_chain(strides)
+    ):
+        return None
+    kind = Fill if target._terms > source._terms else Split if source.shape == target.shape else Reshape
+    for steps in ([], [kind(source, target)]):
+        with suppress(WrongPlanError):
+            verify_steps(source, target, steps)
+            return Found(steps, True, math.inf)
+    return None
+
+
+def _missing_operator(request: Request) -> RedistError:
+    if "relocate" not in request.ops and request.source.mesh.size >= request.target.mesh.size:
+        return RedistError(
+            "reaching other ranks needs the relocate operator; use ops='portable' or ops='all'"
+        )
+    return RedistError("reaching these ranks needs the exchange operator; use ops='all'")

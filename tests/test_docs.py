@@ -1,0 +1,61 @@
+"""Runs the examples in the docs. A `text` block straight after one must be what it prints."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.problems import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"^```(python|console)\n(.*?)^```\n(?:\n*```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
+SEPARATOR = "\f"
+RUNNER = f"""
+import json, subprocess, sys
+namespace = {{"__name__": "__main__"}}
+for language, code in json.load(sys.stdin):
+    if language == "python":
+        exec(code, namespace)
+    else:
+        print(subprocess.run(code, shell=True, text=True, stdout=-1, stderr=-2).stdout, end="")
+    print({SEPARATOR!r}, end="")
+"""
+
+
+def examples(page):
+    """Each example's language, code and stated output. A `console` block is one command and its output."""
+    for match in EXAMPLE.finditer(page.read_text()):
+        language, code, output = match.groups()
+        if language == "console":
+            code, output = code.removeprefix("$ ").split("\n", 1)
+        yield language, code, output
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
+def test_examples_print_what_the_page_says(page, tmp_path):
+    found = list(examples(page))
+    environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    run = subprocess.run(
+        [sys.executable, "-c", RUNNER],
+        input=json.dumps([example[:2] for example in found]),
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+        env=environment,
+    )
+    assert run.returncode == 0, run.stderr
+    for (_, code, stated), printed in zip(found, run.stdout.split(SEPARATOR)):
+        assert stated is None or printed.rstrip() == stated.rstrip(), code
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
+        assert (page.parent / target).exists(), target

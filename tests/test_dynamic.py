@@ -1,0 +1,80 @@
+import json
+import random
+
+import pytest
+import sympy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import redist
+from redist import Layout, Plan, RedistError
+from redist.problems import Problem, problem_to_dict
+from tests.problems import ARRANGEMENTS, ends, random_layout
+from tests.test_random_problems import check_plan
+
+SHAPES = [
+    (["b", "s"], ["b", "s"]),
+    (["b", "s", 6], ["b*s", 6]),
+    (["b*s", 4], ["b", "s", 4]),
+    (["b", "s"], ["s", "b"]),
+    (["b", "s", 4], ["4*b*s"]),
+    (["2*b", "s + 12", 5], ["2*b", "s + 12", 5]),
+    (["b", "b"], ["b**2"]),
+]
+
+
+def parse(*texts):
+    return [Layout.parse(f"{text} on dp=2, tp=4") for text in texts]
+
+
+@settings(max_examples=120)
+@given(st.integers(0, 2**40))
+def test_a_bound_plan_is_right_at_any_allowed_size(seed):
+    rng = random.Random(seed)
+    small = [a for a in ARRANGEMENTS if 12 % sympy.prod(a) == 0]
+    (shape, other), first = rng.choice(SHAPES), rng.choice(small)
+    source = random_layout(rng, first, len(shape), 0.2)
+    target = random_layout(rng, rng.choice([first, rng.choice(small)]), len(other), 0.1) | {"shape": other}
+    problem = {"shape": shape, "dtype": "int32", "source": source, "target": target}
+    ops = rng.choice(["all", "portable"]) if source["arrangement"] == target["arrangement"] else "all"
+    plan = redist.plan(*ends(problem), dtype="int32", ops=ops, hints={"b": rng.choice([1, 24, 4096])})
+    plan.verify()
+    loaded = Plan.from_dict(json.loads(json.dumps(plan.to_dict())))
+    assert loaded == plan and loaded.cost == plan.cost
+    values = {"b": 12 * rng.randint(1, 2), "s": 12 * rng.randint(0, 3)}
+    bound = loaded.bind(**{name: values[name] for name in loaded.to_dict()["hints"]})
+    check_plan(problem_to_dict(Problem(bound.source, bound.target, "int32")), bound)
+
+
+def test_hints_decide_and_binding_does_not_search(monkeypatch):
+    source, target = (Layout.parse(f"{m} of (s, s) on dp=8, tp=8") for m in ("dp*tp, _", "_, dp*tp"))
+    small, large = (redist.plan(source, target, cluster="reference", hints={"s": s}) for s in (64, 2**17))
+    assert [sum(step.op == "permute" for step in plan.steps) for plan in (small, large)] == [2, 1]
+    monkeypatch.setattr("redist.solve.search.Search.run", None)
+    bound = large.bind({sympy.Symbol("s"): 2**17})
+    assert bound.source.shape == (2**17, 2**17) and bound.cost == large.cost
+
+
+def test_a_local_reshape_of_two_dynamic_dimensions_is_free():
+    plan = redist.plan(*parse("dp, _, tp of (b, s, 8)", "dp, tp of (b*s, 8)"))
+    assert [step.op for step in plan.steps] == ["reshape"]
+    assert plan.bind(b=2, s=7).target.shape == (14, 8)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({"b": 2, "s": 6}, "needs s to be divisible by 4, but it is 6"),
+        ({"b": 2}, "no size is given for s"),
+        ({"b": 2, "s": 4, "t": 1}, "unknown symbol 't'"),
+        ({"b": 2, "s": -4}, "at least 0"),
+    ],
+)
+def test_bad_sizes_are_reported(sizes, message):
+    with pytest.raises(RedistError, match=message):
+        redist.plan(*parse("dp, tp of (b, s)", "dp, _ of (b, s)")).bind(**sizes)
+
+
+def test_an_unbound_plan_cannot_run():
+    with pytest.raises(RedistError, match="bind the plan"):
+        redist.plan(*parse("dp, tp of (b, s)", "dp, _ of (b, s)")).program(0)

@@ -1,0 +1,183 @@
+import json
+import os
+import pickle
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import redist
+from redist import Layout, Plan, RedistError
+from redist.solve import search
+from redist.solve.graph import Graph
+from tests.problems import CORPUS, ROOT, corpus, ends
+
+
+def layouts(*maps, shape="4096, 4096", mesh="dp=4, tp=8"):
+    return [Layout.parse(f"{text} of ({shape}) on {mesh}") for text in maps]
+
+
+def operators(plan):
+    return [step.op for step in plan.steps if step.op != "reshape"]
+
+
+SWAP = layouts("dp, tp", "tp, dp")
+
+
+def test_the_solver_makes_the_choice(monkeypatch):
+    options = {"cluster": "reference", "memory_limit": None}
+    cheapest = redist.plan(*SWAP, **options)
+    redist.clear_caches()
+    monkeypatch.setattr(Graph, "cheapest_path", lambda graph, *_, **__: graph.arcs[:1])
+    assert redist.plan(*SWAP, **options) == redist.greedy_plan(*SWAP) != cheapest
+    redist.clear_caches()
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "expected"),
+    [
+        ("dp, tp", "dp, _", ["concat"]),
+        ("dp, _ sum(tp)", "dp, tp", ["reduce_scatter"]),
+        ("dp*tp, _", "dp, tp", ["permute"]),
+        ("_, tp", "dp, tp", ["split"]),
+        ("dp, tp", "dp, _ max(tp)", ["fill"]),
+        ("tp, _", "dp, _ sum(tp)", ["fill"]),
+        ("_, _ sum(dp)", "_, _", ["split", "reduce_scatter", "concat"]),
+    ],
+)
+def test_everyday_transitions(source, target, expected):
+    assert operators(redist.plan(*layouts(source, target), cluster="reference")) == expected
+
+
+def test_a_sharded_reshape_never_gathers_and_a_local_one_is_free():
+    source = Layout.parse("_, _, tp of (64, 8192, 8192) on tp=8")
+    assert redist.plan(source, Layout.parse("_, tp, _ of (524288, 64, 128) on tp=8")).cost.seconds == 0
+    plan = redist.plan(source, Layout.parse("tp of (4294967296) on tp=8"))
+    plan.verify()
+    assert operators(plan) == ["permute"] and plan.cost.tile_bytes == 2**30 and plan.floor > 0
+
+
+def test_an_impossible_limit_names_one_that_works():
+    for options in ({"memory_limit": 1}, {"memory_limit": 4, "ops": "mindspore"}):
+        ends = layouts("a, b", "b, a", shape="2, 2", mesh="a=2, b=2")
+        with pytest.raises(RedistError, match="smallest limit found to work") as caught:
+            redist.plan(*ends, dtype="float32", **options)
+        needed = int(re.search(r"work is (\d+) bytes", str(caught.value))[1])
+        plan = redist.plan(*ends, dtype="float32", **options | {"memory_limit": needed})
+        assert plan.cost.tile_bytes == needed == (8 if "ops" in options else 4)
+
+
+def test_auto_says_when_it_had_to_give_way():
+    plan = redist.plan(*layouts("a, b", "b, a", shape="2, 2", mesh="a=2, b=2"), ops="mindspore")
+    assert "no plan found keeps to the ends' tile" in str(plan)
+
+
+def test_a_search_out_of_work_says_so(monkeypatch):
+    monkeypatch.setattr(search, "WORK_LIMIT", 5)
+    redist.clear_caches()
+    plan = redist.plan(*SWAP, ops="portable", memory_limit=None)
+    redist.clear_caches()
+    plan.verify()
+    assert plan.complete is False and "work limit" in str(plan)
+    assert Plan.from_dict(plan.to_dict()).complete is False
+
+
+def test_a_cost_function_steers_the_choice():
+    def no_permutes(step, dtype):
+        return {"permute": 100, "exchange": 100, "relocate": 100, "concat": 1}.get(step.op, 0)
+
+    ends = layouts("a, _", "_, a", shape="8, 8", mesh="a=4")
+    plan = redist.plan(*ends, cluster=no_permutes, memory_limit=None)
+    assert operators(plan) == ["concat", "split"] and plan.cost.seconds == 1
+    with pytest.raises(RedistError, match="must return a finite number"):
+        redist.plan(*ends, cluster=lambda step, dtype: -1)
+
+
+def test_copies_share_the_sending():
+    source = Layout.parse("_ of (4096) on x=3")
+    plan = redist.plan(source, Layout.parse("y of (4096) on y=6 ranks(8..13)"), cluster="reference")
+    assert [sum(len(action.sends) for action in plan.program(rank)) for rank in range(3)] == [2, 2, 2]
+
+
+def test_idle_links_help_a_large_transfer():
+    """Each node has all that it needs, but its NICs can fetch a ninth of that from the other nodes."""
+    source, target = (
+        Layout.parse("tp of (2147483648) on dp=8, tp=4"),
+        Layout.parse("tp of (2147483648) on dp=4, tp=8"),
+    )
+    plan = redist.plan(source, target, cluster="reference")
+    plan.verify()
+    assert plan.cost.seconds < 0.92 * 2**29 / 400e9
+
+
+@pytest.mark.parametrize(
+    ("ends", "options", "message"),
+    [
+        (layouts("dp, _") + layouts("dp, _", shape="4096, 2"), {}, "must be layouts of one tensor"),
+        (SWAP, {"dtype": "bf16"}, "unknown dtype 'bf16'"),
+        (SWAP, {"ops": "any"}, "unknown operator set"),
+        (SWAP, {"memory_limit": -1}, "memory_limit must be"),
+        (SWAP, {"memory_limit": "lots"}, "cannot read the size"),
+        (SWAP, {"hints": {"s": 1}}, "unknown symbol 's'"),
+        (layouts("_, _ mean(dp)", "_, _"), {"dtype": "int32"}, "pending mean makes no sense for int32"),
+        (layouts("_, _", "_, _ sum(dp)"), {"dtype": bool}, "pending sum makes no sense for bool"),
+        (layouts("_, _ or(dp)", "_, _"), {"dtype": np.float32}, "pending or makes no sense"),
+        (layouts("_, _ max(dp)", "_, _"), {"dtype": "complex64"}, "pending max makes no sense"),
+        ([SWAP[0], *layouts("x, _", mesh="x=2 ranks(40, 41)")], {"ops": "mindspore"}, "needs the relocate"),
+        ([SWAP[0], *layouts("x, _", mesh="x=64")], {"ops": "portable"}, "needs the exchange"),
+    ],
+)
+def test_bad_requests_are_named(ends, options, message):
+    with pytest.raises(RedistError, match=message):
+        redist.plan(*ends, **options)
+
+
+def test_the_cache_is_keyed_on_every_input(tmp_path):
+    profile = tmp_path / "mine.toml"
+    variants = [{}, {"dtype": "int8"}, {"cluster": "a100"}, {"ops": "portable"}, {"memory_limit": None}]
+    with ThreadPoolExecutor(4) as pool:
+        plans = list(pool.map(lambda options: redist.plan(*SWAP, **options), variants * 3))
+    assert len({json.dumps(plan.to_dict()) for plan in plans}) == len(variants)
+    assert redist.plan(*SWAP) is redist.plan(*layouts("dp, tp", "tp, dp"))
+    seconds = []
+    for bandwidth in ("1e9", "20e9"):
+        profile.write_text(
+            f'format = 1\n[[levels]]\nname = "all"\nbandwidth = {bandwidth}\nlatency = 1e-12\n'
+        )
+        seconds.append(redist.plan(*SWAP, cluster=profile).cost.seconds)
+    assert seconds[0] == pytest.approx(20 * seconds[1])
+
+
+def test_plans_are_values(tmp_path):
+    plan = redist.plan(*SWAP)
+    plan.save(tmp_path / "plan.json")
+    assert len({plan, Plan.load(tmp_path / "plan.json"), pickle.loads(pickle.dumps(plan))}) == 1
+    with pytest.raises(AttributeError):
+        plan.steps = ()
+
+
+def test_plans_do_not_depend_on_the_process():
+    def output(seed, suite):
+        command = [sys.executable, "-m", "redist", "plan", CORPUS / f"{suite}.jsonl", "--json"]
+        return subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed})
+
+    for suite in ("hard_cases", "cross_mesh"):
+        assert output("1", suite) == output("2", suite)
+
+
+def test_plans_do_not_depend_on_earlier_calls():
+    problems = [
+        ends(problem) for problem in corpus("hard_cases", "cross_mesh") if problem["dtype"] == "bfloat16"
+    ]
+    forwards = [redist.plan(*problem) for problem in problems]
+    redist.clear_caches()
+    assert forwards == [redist.plan(*problem) for problem in problems[::-1]][::-1]
+
+
+def test_importing_loads_nothing_heavy():
+    code = "import sys, redist; print(*{name.split('.')[0] for name in sys.modules})"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).split()
+    assert not {"sympy", "ortools", "ml_dtypes", "matplotlib", "torch", "jax", "tqdm"} & set(loaded)
