@@ -32,7 +32,7 @@ def resident(field):
 
 
 def measured(function):
-    """The seconds until all ranks are done, this rank's CPU seconds, and the growth of its resident memory."""
+    """Seconds until all ranks are done, this rank's CPU seconds, and the growth of its resident memory."""
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = resident("VmRSS")
     dist.barrier()
@@ -95,9 +95,7 @@ def main():
 
     found, expected = torch.cat([columns[rank] for rank in gpt2.ENGINES], 1), original(tokens[None]).logits[0]
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-3)
-    print(
-        f"Each shard is bit-exact. Logits differ from transformers' by at most {(found - expected).abs().max():.1e}."
-    )
+    print(f"Shards are bit-exact, and logits within {(found - expected).abs().max():.1e} of transformers'.")
     print(f"{plans[0].rounds} rounds; the staging limit is {bytes_text(args.staging_limit)}.\n")
     rows, medians = [["", "median time", "CPU, all ranks", "most memory added"]], []
     for name in samples[0]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from redist.dtypes import ITEMSIZE
@@ -62,9 +62,13 @@ def checked_dtype(source: Any, target: Any, dtype: Any) -> str:
         raise RedistError("a model's tensors cannot have dynamic shapes; give their real sizes")
     if source.shape != target.shape:
         raise RedistError(
-            f"the source has the shape {source.shape} and the target {target.shape}; view both under one shape"
+            f"the source is {source.shape} and the target {target.shape}; view both under one shape"
         )
     return name
+
+
+def ranks_of(layouts: Iterable[Layout]) -> set[int]:
+    return {rank for mesh in {layout.mesh for layout in layouts} for rank in mesh.ranks}
 
 
 def check_size(groups: Sequence[Group]) -> None:

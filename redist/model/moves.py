@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -60,7 +61,7 @@ class Moves(NamedTuple):
     def by_group(self, groups: int) -> Iterator[Moves]:
         """Each group's part of moves that are in order."""
         edges = np.searchsorted(self.group, np.arange(groups + 1)).tolist()
-        return (self.take(slice(low, high)) for low, high in zip(edges, edges[1:]))
+        return (self.take(slice(low, high)) for low, high in itertools.pairwise(edges))
 
     def sent_bytes(self, groups: Sequence[Group]) -> np.ndarray:
         """The bytes that each move puts in a message."""

@@ -9,13 +9,14 @@ from typing import Any
 from redist.cost import Cluster
 from redist.errors import RedistError, shown
 from redist.model.groups import Group, grouped
-from redist.model.moves import itemsizes
+from redist.model.moves import MAX_ROUNDS, itemsizes
 from redist.model.parcels import Parcels, parcels_of
 from redist.model.plans import ModelPlan, checked_cluster
 from redist.model.rounds import Schedule, within_limit
 from redist.model.routes import candidate_routes
 from redist.text import bytes_text, parse_size
 
+_NO_LIMIT = 2**62
 _WORTHWHILE = 0.99  # more forwarding, or more rounds, must save 1% of the time
 
 
@@ -30,8 +31,11 @@ def plan_model(
     groups, cluster = grouped(tensors), checked_cluster(cluster)
     limit = _checked_limit(staging_limit, groups)
     parcels = parcels_of(groups)
-    schedule, turns = _quickest(parcels, cluster, limit)
-    moves = within_limit(schedule.moves(turns, parcels, groups), groups, limit)
+    room = min(limit or _NO_LIMIT, _NO_LIMIT)
+    schedule, turns = _quickest(parcels, cluster, room)
+    moves = within_limit(schedule.moves(turns, parcels, groups), groups, room)
+    if moves.round.max(initial=0) >= MAX_ROUNDS:
+        raise _too_small(room, 4 * room)
     return ModelPlan._made(groups, parcels.boxes, moves.in_order(), cluster, limit)
 
 
@@ -47,7 +51,7 @@ def _checked_limit(given: Any, groups: Sequence[Group]) -> int | None:
     return int(limit)
 
 
-def _quickest(parcels: Parcels, cluster: Cluster, limit: int | None) -> tuple[Schedule, int]:
+def _quickest(parcels: Parcels, cluster: Cluster, limit: int) -> tuple[Schedule, int]:
     best, seconds, needed = None, math.inf, math.inf
     for routes in candidate_routes(parcels, cluster.domains):
         schedule = Schedule(routes, cluster)
@@ -56,9 +60,12 @@ def _quickest(parcels: Parcels, cluster: Cluster, limit: int | None) -> tuple[Sc
             if pace.seconds < seconds * _WORTHWHILE:
                 best, seconds = (schedule, pace.turns), pace.seconds
     if best is None:
-        enough = 2 ** math.ceil(math.log2(needed * 8 / 7 + 1))
-        raise RedistError(
-            f"a staging_limit of {limit} bytes needs more rounds than a plan may have; "
-            f"raise it to {bytes_text(enough)} or more"
-        )
+        raise _too_small(limit, needed * 8 / 7 + 1)  # up to an eighth is kept for rounding
     return best
+
+
+def _too_small(limit: int, needed: float) -> RedistError:
+    return RedistError(
+        f"a staging_limit of {limit} bytes needs more rounds than a plan may have; "
+        f"raise it to {bytes_text(2 ** math.ceil(math.log2(needed)))} or more"
+    )

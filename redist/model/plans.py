@@ -19,7 +19,7 @@ from redist.errors import RedistError, located, whole_number
 from redist.files import read_records
 from redist.layout import Layout
 from redist.model.floor import model_floor
-from redist.model.groups import Group
+from redist.model.groups import Group, ranks_of
 from redist.model.moves import Boxes, Moves, staging
 from redist.model.parcels import parcels_of
 from redist.model.programs import Round, rank_program
@@ -77,6 +77,10 @@ class ModelPlan(Value):
         for table in (*map(np.hstack, self._boxes), *self._moves):
             digest.update(repr(table.shape).encode() + table.astype("<i8").tobytes())
         return (int.from_bytes(digest.digest()),)
+
+    @cached_property
+    def _ranks(self) -> tuple[int, ...]:
+        return tuple(sorted(ranks_of(end for group in self._groups for end in (group.source, group.target))))
 
     @property
     def tensors(self) -> Mapping[str, tuple[Layout, Layout, str]]:

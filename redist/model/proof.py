@@ -47,7 +47,9 @@ class _GroupProof:
         self._check_forwards(np.flatnonzero(~from_source))
         self._check_tiles_are_covered(from_source)
 
-    def _fault(self, row: int, rank: int, what: str, element: int | None = None) -> WrongPlanError:
+    def _fault(
+        self, row: int | np.integer, rank: int, what: str, element: int | None = None
+    ) -> WrongPlanError:
         """`what` a rank does with the box of a move, in the tensor that has the `element`."""
         element = self.moves.first[row] if element is None else element
         name = self.group.names[min(element // self.size[row], len(self.group.names) - 1)]

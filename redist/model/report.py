@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from redist.layout.notation import shape_text
-from redist.model.groups import Group
+from redist.model.groups import Group, ranks_of
 from redist.model.moves import totals
 from redist.text import bytes_text, printable, seconds_text, table
 
@@ -19,9 +19,7 @@ _SHOWN_ROWS = 12
 
 def model_text(plan: ModelPlan) -> str:
     groups, cost, limit = plan._groups, plan.cost, plan.staging_limit
-    sources, targets = (
-        {rank for mesh in {g[end].mesh for g in groups} for rank in mesh.ranks} for end in (1, 2)
-    )
+    sources, targets = ranks_of(g.source for g in groups), ranks_of(g.target for g in groups)
     head = (
         f"Model plan: {_counted(len(plan.tensors), 'tensor')}, {bytes_text(sum(g.nbytes for g in groups))}, "
         f"from {_counted(len(sources), 'rank')} to {len(targets)}, modelled on {plan.cluster.name}"
@@ -49,7 +47,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _tensor_table(groups: Sequence[Group], sent: Sequence[int]) -> str:
-    """A row for the tensors that are cut alike, whichever ranks they are on; those that send most come first."""
+    """A row for the tensors that are cut alike, on whichever ranks. Those that send most come first."""
     alike = defaultdict(list)
     for number, (_, source, target, dtype) in enumerate(groups):
         alike[dtype + shape_text(source.shape), source._map_text(), target._map_text()].append(number)

@@ -75,11 +75,11 @@ class Schedule:
         ends = np.concatenate([self.routes.sender, self.routes.receiver])
         return int(summed(ends, np.tile(self.nbytes * self.moving, 2))[1].max(initial=0))
 
-    def paces(self, limit: int | None) -> Iterator[Pace]:
+    def paces(self, limit: int) -> Iterator[Pace]:
         """The numbers of turns worth trying, fewest first, with the time that each is expected to take."""
         busiest, routes = self.busiest, self.routes
         # Shares are rounded to whole elements, for which a little room is kept.
-        least = 1 if limit is None or busiest <= limit else -(-busiest // (limit - min(limit // 8, 4096)))
+        least = 1 if busiest <= limit else -(-busiest // (limit - min(limit // 8, 4096)))
         deepest = int(routes.depth.max(initial=0))
         links = []
         for depth in range(deepest + 1):
@@ -135,10 +135,10 @@ def _scrambled(values: np.ndarray, salt: np.ndarray) -> np.ndarray:
     return bits
 
 
-def within_limit(moves: Moves, groups: Sequence[Group], limit: int | None) -> Moves:
+def within_limit(moves: Moves, groups: Sequence[Group], limit: int) -> Moves:
     """The moves with empty rounds dropped, and any round that rounding has overfilled made into several."""
     staged = staging(moves, groups)
-    overfull = np.isin(moves.round, [] if limit is None else staged.round[staged.nbytes > limit])
+    overfull = np.isin(moves.round, staged.round[staged.nbytes > limit])
     overfull &= moves.sender != moves.receiver
     sizes, used, pieces = itemsizes(groups).tolist(), Counter[tuple[int, int, int]](), []
     for group, box, first, left, when, *ends in np.column_stack(moves.take(overfull)).tolist():

@@ -37,7 +37,7 @@ def read_model(path: str | os.PathLike[str]) -> Model:
     """`describe_model`, with its arguments from a TOML file, or a JSON file if it is named so."""
     if Path(path).suffix.lower() == ".json":
         records = [record for _, record in read_records(path)]
-        record = records[0] if len(records) == 1 else records
+        record: Any = records[0] if len(records) == 1 else records
     else:
         try:
             record = tomllib.loads(read_text(path))
@@ -77,9 +77,7 @@ def _check_same_tensors(source: Shapes, target: Shapes) -> None:
     for side, absent in (("target", source.keys() - target), ("source", target.keys() - source)):
         if absent:
             others = f", as are {len(absent) - 1:,} more" if len(absent) > 1 else ""
-            raise RedistError(
-                f"{min(absent)!r} is missing from the {side}{others}; both sides need the same tensors"
-            )
+            raise RedistError(f"{min(absent)!r} is missing from the {side}{others}; add or drop it")
     for name, (shape, dtype) in source.items():
         if dtype is None or target[name][1] is None:
             raise RedistError(f"{name!r} has no dtype; give it one, or give 'dtype' for all tensors")
@@ -125,7 +123,7 @@ def _mesh(pattern: str, given: Any) -> Mesh | None:
 
 def _layout(text: str, mesh: Mesh | None, shape: tuple[int, ...]) -> Layout:
     """Dimensions that the text leaves out at the end are not cut, so one rule suits weights and biases."""
-    fields = {"mesh": mesh} | parse_layout(text)
+    fields: dict[str, Any] = {"mesh": mesh} | parse_layout(text)
     if "shape" in fields:
         raise RedistError("a rule takes its shapes from the tensors; remove its 'of (...)'")
     if fields["mesh"] is None:
@@ -134,4 +132,4 @@ def _layout(text: str, mesh: Mesh | None, shape: tuple[int, ...]) -> Layout:
     while len(entries) > len(shape) and not entries[-1]:
         entries.pop()
     entries += [None] * (len(shape) - len(entries))
-    return Layout(shape=shape, **fields)  # type: ignore[arg-type]
+    return Layout(shape=shape, **fields)

@@ -107,6 +107,6 @@ def _header(path: Path) -> dict[str, Any]:
         header = None
     if not isinstance(header, dict):
         raise RedistError(
-            f"{path}: the file has no whole safetensors header; if it is a Git LFS pointer, fetch the real file"
+            f"{path}: the file has no whole safetensors header; if it is a Git LFS pointer, fetch the file"
         )
     return header

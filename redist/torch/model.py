@@ -25,8 +25,6 @@ class _Role:
         plan.verify()
         self.rank, self.rounds = rank, plan.program(rank)
         self.staging = max((sum(m.nbytes for m in (*r.sends, *r.receives)) for r in self.rounds), default=0)
-        meshes = {end.mesh for group in plan._groups for end in (group.source, group.target)}
-        self.ranks = tuple(sorted({member for mesh in meshes for member in mesh.ranks}))
         self.sources: dict[str, Shard | None] = {}
         self.targets: dict[str, Shard | None] = {}
         for names, source, target, dtype in plan._groups:
@@ -52,23 +50,25 @@ def transfer(
     local tensor. Without `out`, new local tensors are made on `device`: by default that of the
     tensors given, or else the process group's. Bad input on any rank raises on all, with nothing written.
     """
-    role = _role(plan)
-    if role.rank not in role.ranks:
+    _check_job(plan)
+    rank = dist.get_rank()
+    if rank not in plan._ranks:
         return {}
     fault, sources, targets, home = None, {}, {}, _home(None, [])
     try:
-        with located(f"rank {role.rank}"):
+        role = _role(plan, rank)
+        with located(f"rank {rank}"):
             with located("state_dict"):
-                sources = local_tensors({} if state_dict is None else state_dict, role.sources, role.rank)
+                sources = local_tensors({} if state_dict is None else state_dict, role.sources, rank)
             with located("out"):
                 if out is not None:
-                    targets = local_tensors(out, role.targets, role.rank)
-                    check_writable(sources, targets, role.sources, role.targets, role.rank)
+                    targets = local_tensors(out, role.targets, rank)
+                    check_writable(sources, targets, role.sources, role.targets, rank)
             home = _home(device, [*targets.values(), *sources.values()])
     except RedistError as error:
         fault = error
     wire = _wire(home)
-    check_agreement(str(plan._key), fault, role.ranks, wire)
+    check_agreement(str(plan._key), fault, plan._ranks, wire)
 
     if out is None:
         shards = {name: shard for name, shard in role.targets.items() if shard}
@@ -76,22 +76,23 @@ def transfer(
     with torch.inference_mode():  # in which an engine's weights may have been made
         arena = torch.empty(role.staging, dtype=torch.uint8, device=wire)
         for round_ in role.rounds:
-            _run_round(round_, {"source": sources, "target": targets}, arena, group_of(role.ranks, wire))
+            _run_round(round_, {"source": sources, "target": targets}, arena, group_of(plan._ranks, wire))
     return targets if out is None else {name: out[name] for name in targets}
 
 
-def _role(plan: ModelPlan) -> _Role:
+def _role(plan: ModelPlan, rank: int) -> _Role:
+    if plan not in _roles or _roles[plan].rank != rank:
+        _roles[plan] = _Role(plan, rank)
+    return _roles[plan]
+
+
+def _check_job(plan: ModelPlan) -> None:
     if not isinstance(plan, ModelPlan):
         raise RedistError(f"plan must be a ModelPlan from redist.plan_model, not {shown(plan)}")
     backends()
-    role = _roles.get(plan)
-    if role is None or role.rank != dist.get_rank():
-        role = _roles[plan] = _Role(plan, dist.get_rank())
-    if role.ranks and role.ranks[-1] >= dist.get_world_size():
-        raise RedistError(
-            f"the plan needs rank {role.ranks[-1]}, but the job has {dist.get_world_size()} ranks"
-        )
-    return role
+    last, size = max(plan._ranks, default=0), dist.get_world_size()
+    if last >= size:
+        raise RedistError(f"the plan needs rank {last}, but the job has {size} ranks")
 
 
 def _has_nccl() -> bool:
@@ -100,7 +101,7 @@ def _has_nccl() -> bool:
 
 def _home(device: torch.device | str | None, tensors: Sequence[torch.Tensor]) -> torch.device:
     if device is None:
-        return tensors[0].device if tensors else torch.device("cuda" if _has_nccl() else "cpu")
+        device = tensors[0].device if tensors else "cuda" if _has_nccl() else "cpu"
     try:
         return torch.empty(0, device=device).device
     except (AssertionError, RuntimeError, TypeError) as error:  # a torch without CUDA asserts
@@ -111,25 +112,18 @@ def _wire(home: torch.device) -> torch.device:
     """Where messages lie. Its type follows from the process group alone, so that all ranks agree."""
     if not _has_nccl():
         return wire_device(torch.device("cpu"))
-    return (
-        home if home.type == "cuda" and home.index is not None else torch.device(torch.cuda.current_device())
-    )
+    return home if home.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
 
 
 def _run_round(round_: Round, tensors: Mapping[str, Tensors], arena: torch.Tensor, group: Any) -> None:
-    messages = (*round_.sends, *round_.receives)
-    sizes = [message.nbytes for message in messages]
-    buffers = arena[: sum(sizes)].split(sizes) if messages else ()
-    outgoing, incoming = (
-        list(zip(round_.sends, buffers)),
-        list(zip(round_.receives, buffers[len(round_.sends) :])),
-    )
+    sizes = [message.nbytes for message in (*round_.sends, *round_.receives)]
+    buffers = iter(arena.split([*sizes, len(arena) - sum(sizes)]))
+    outgoing = [(message, next(buffers)) for message in round_.sends]
+    incoming = [(message, next(buffers)) for message in round_.receives]
     for message, buffer in outgoing:
         for part, staged in _views(message, buffer, tensors):
             staged.copy_(part)
-    works = post(
-        group, *([(message.peer, buffer) for message, buffer in side] for side in (outgoing, incoming))
-    )
+    works = post(group, [(m.peer, flat) for m, flat in outgoing], [(m.peer, flat) for m, flat in incoming])
     for old, new in round_.copies:
         tensors[new.side][new.name][new.index].copy_(tensors[old.side][old.name][old.index])
     wait(works)

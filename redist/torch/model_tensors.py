@@ -59,7 +59,8 @@ def _local(tensor: Any, shard: Shard, rank: int) -> torch.Tensor:
     both_empty = tensor.numel() == 0 == math.prod(shard.shape)
     if tensor.dtype != shard.dtype or (tensor.shape != shard.shape and not both_empty):
         raise RedistError(
-            f"the shard is {tensor.dtype}{list(tensor.shape)}, but the plan needs {shard.dtype}{list(shard.shape)}"
+            f"the shard is {tensor.dtype}{list(tensor.shape)}, "
+            f"but the plan needs {shard.dtype}{list(shard.shape)}"
         )
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise RedistError("the tensor's storage has been freed; restore it first")

@@ -94,7 +94,7 @@ def is_right(record):
             }
             for side in ("source", "target")
         )
-        arrived = {}  # (rank, box, element): round
+        arrived, due = {}, {}  # (rank, box, element): round, and (rank, box): elements
         for box, first, elements, when, sender, *receivers in sorted(
             group["moves"], key=lambda move: move[3]
         ):
@@ -110,9 +110,10 @@ def is_right(record):
                 if not wants.get(receiver, set()).issuperset(moved):
                     return False
                 wants[receiver] -= set(moved)
+                due[receiver, box] = due.get((receiver, box), len(whole)) - elements
                 arrived |= {(receiver, box, n): when for n in moved}
                 for rank in (sender, receiver) * (sender != receiver):
                     staged[when, rank] += elements * ITEMSIZE[group["dtype"]]
-        if any(wants.values()):
+        if any(wants.values()) or any(due.values()):
             return False
     return record["staging_limit"] is None or max(staged.values(), default=0) <= record["staging_limit"]

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.profiler import ProfilerActivity, profile
 
-from examples import gpt2
+from examples import gpt2, model_transfer
 from redist import Layout, RedistError
 from redist.model import ModelPlan, plan_model
 from redist.torch import layout_of
@@ -80,13 +80,16 @@ def test_gpt2_goes_from_fsdp_to_tensor_parallel(six_ranks):
     torch.testing.assert_close(torch.cat(results[4:], 1), whole_model_logits(small_gpt2()))
 
 
+def test_the_example_serves_what_was_trained(four_ranks):
+    outputs = four_ranks.run(model_transfer.train_and_serve)
+    np.testing.assert_allclose(outputs, [outputs[0]] * 4, rtol=1e-4, atol=1e-5)
+
+
 def random_bits(numbers, dtype):
     """A tensor whose bytes follow from `numbers`, with its dimensions stored in reverse."""
     dtype = getattr(torch, dtype)
     data = numbers.reshape(-1, 1) * np.arange(37, 37 + dtype.itemsize) % (2 if dtype == torch.bool else 256)
-    tensor = torch.tensor(data.ravel().tolist(), dtype=torch.uint8).clone(
-        memory_format=torch.contiguous_format
-    )
+    tensor = torch.tensor(data.ravel().tolist(), dtype=torch.uint8)
     tensor = (
         tensor.view(dtype).view(numbers.shape) if numbers.size else torch.empty(numbers.shape, dtype=dtype)
     )
@@ -135,10 +138,7 @@ def dtensors_on_rank():
     plan = plan_model({name: (layout_of(t), layout_of(out[name]), t.dtype) for name, t in source.items()})
     for name, tensor in transfer(plan, source, out=out).items():
         assert tensor is out[name]
-        assert (
-            torch.equal(tensor.detach().to_local(), whole.chunk(2, 1)[dist.get_rank() % 2]) or name == "same"
-        )
-    assert torch.equal(out["same"].full_tensor(), whole)
+        assert torch.equal(tensor.detach().full_tensor(), whole)
 
 
 def test_dtensors_and_parameters_are_filled_in_place(four_ranks):
