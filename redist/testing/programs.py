@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 from redist.cost import load_cluster
@@ -13,7 +14,7 @@ from redist.errors import RedistError, WrongPlanError
 from redist.layout import Layout
 from redist.layout.tiles import Tiles
 from redist.simulator.regions import fault, tile_text
-from redist.testing.buffers import Buffer, differing, lined_up, reduced, regions, tile_of
+from redist.testing.buffers import Buffer, Terms, differing, lined_up, reduced, regions, tile_of
 from redist.testing.calls import read_programs
 from redist.testing.machine import OPERATOR_OF, Machine, Process
 from redist.testing.patches import LAST, side_by_side
@@ -121,13 +122,18 @@ def _check_terms(source: Layout, target: Layout, copies: Sequence[Sequence[Proce
 
 
 def _check_complete(source: Layout, target: Layout, rank: int, buffer: Buffer) -> None:
-    share = Fraction(1, source._terms) if source.reduce == "mean" else 1
     for patch in buffer.patches:
-        weights = dict(patch.terms)
-        absent = [term for term in range(source._terms) if term not in weights]
-        for term in absent or [term for term in sorted(weights) if weights[term] != share]:
-            region = regions(patch, target.shape)[0]
-            if absent:
-                count = f"it has {len(weights)} of the {source._terms}"
-                raise fault(rank, f"is missing term {term} of {region}: {count}")
-            raise fault(rank, f"has term {term} of {region} counted {weights[term] / Fraction(share)} times")
+        if wrong := _wrong_term(patch.terms, source._terms, source.reduce):
+            raise fault(rank, wrong.format(region=regions(patch, target.shape)[0]))
+
+
+@lru_cache(maxsize=64)  # the members of a group all end with the same terms
+def _wrong_term(terms: Terms, count: int, reduce: str) -> str | None:
+    weights, share = dict(terms), Fraction(1, count if reduce == "mean" else 1)
+    for term in range(count):
+        if term not in weights:
+            return f"is missing term {term} of {{region}}: it has {len(weights)} of the {count}"
+    for term in range(count):
+        if weights[term] != share:
+            return f"has term {term} of {{region}} counted {weights[term] / share} times"
+    return None
