@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from redist.errors import RedistError, one_of, whole_number
 from redist.infer.frames import prime_factors
 from redist.layout import Layout
-from redist.layout.layout import checked_shape
+from redist.layout.checks import checked_shape
 from redist.layout.symbols import as_size
 from redist.ops import Step
 
@@ -38,8 +38,8 @@ class Sizes(NamedTuple):
         for factor, multiple in self.multiples:
             if _value(factor, given) % multiple:
                 raise RedistError(
-                    f"the plan needs {factor} to be divisible by {multiple}, but it is {_value(factor, given)}; "
-                    "pad the tensor, or plan again for these sizes"
+                    f"the plan needs {factor} to be divisible by {multiple}, "
+                    f"but it is {_value(factor, given)}; pad the tensor, or plan again for these sizes"
                 )
         return lambda factor: _value(factor, given)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from redist.dtypes import check_reduction, dtype_name
 from redist.errors import RedistError, check_keys, located, shown
 from redist.layout import Layout
-from redist.layout.layout import checked_shape
+from redist.layout.checks import checked_shape
 from redist.layout.saved import layout_from_dict, layout_to_dict, shape_to_list
 
 FORMAT = 1

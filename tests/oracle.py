@@ -87,7 +87,7 @@ def make_shards(problem, seed=0):
     dtype = np.dtype(getattr(ml_dtypes, problem["dtype"], problem["dtype"]))
     held = list(holdings(source, shape))
     count = 1 + max(term for _, term, _ in held)
-    if dtype == bool:
+    if dtype.kind == "b":
         chance = 0.5 ** (1 / count)
         terms = [
             rng.random(shape) < (chance if source.get("reduce") in ("and", "min") else 1 - chance)

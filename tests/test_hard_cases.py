@@ -1,4 +1,4 @@
-"""The traps of public bug reports: right values, and the traffic and memory that each one's `about` states."""
+"""The traps of public bug reports: right values, and the traffic and memory that each `about` states."""
 
 import numpy as np
 import pytest

@@ -206,7 +206,7 @@ class Places:
                 above *= prime
 
     def tile(self, mask: int) -> int:
-        """The elements of the largest tile when a set of places is held; 0 if they cannot be held together."""
+        """The elements of the largest tile when some places are held; 0 if they cannot all be."""
         tile = self._tiles.get(mask)
         if tile is None:
             tile, rest = self.elements, mask

@@ -183,7 +183,7 @@ class Proposals:
             yield from filter(None, (self._assigned(space.last, list(slots), rest, pool) for pool in pools))
 
     def _landings(self) -> Iterator[State]:
-        """The goal, but with some inner atoms elsewhere, so that all of a domain's links share what enters it.
+        """The goal, with some inner atoms elsewhere, so that all of a domain's links share what enters it.
 
         The first to go elsewhere are those whose goal an outer atom holds now.
         """
@@ -202,7 +202,7 @@ class Proposals:
                     yield state
 
     def _stages(self) -> Iterator[State]:
-        """The atoms on one side of a level at their goals, and those that they displace on what they leave."""
+        """The atoms on one side of a level at their goals, and those they displace on what they leave."""
         levels = self.frame.levels
         movable = [atom for atom, slot in enumerate(self.slots) if slot != PENDING]
         for top, outer in itertools.product(sorted(set(levels))[:-1], (True, False)):
@@ -255,9 +255,9 @@ def every_state(space: Space, state: State) -> Iterator[State]:
         for held in itertools.combinations(range(len(places.sizes)), len(holding)):
             if not places.same_cut(state.held, mask_of(held)):
                 continue
-            for atoms in itertools.permutations([a for a, s in enumerate(now) if s != PENDING], len(held)):
-                if all(space.frames[side].sizes[a] == places.sizes[p] for a, p in zip(atoms, held)):
-                    new = dict(zip(atoms, held))
+            for takers in itertools.permutations([a for a, s in enumerate(now) if s != PENDING], len(held)):
+                if all(space.frames[side].sizes[a] == places.sizes[p] for a, p in zip(takers, held)):
+                    new = dict(zip(takers, held))
                     yield state_of(
                         side, [new.get(a, PENDING if s == PENDING else FREE) for a, s in enumerate(now)]
                     )

@@ -102,7 +102,7 @@ class Space:
         return state_of(self.last, slots) if same and self.same_ranks else None
 
     def likeness(self, state: State) -> Hashable:
-        """The same for states that differ only by swapping alike atoms, or places that the goal does not hold.
+        """Equal for states that differ only by swapping alike atoms, or places that the goal lacks.
 
         Such states have nearly the same future, so a search need only go on from the cheapest.
         """

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from redist.errors import RedistError, shown
 from redist.layout import Layout, Mesh
-from redist.layout.layout import checked_shape
+from redist.layout.checks import checked_shape
 
 
 def to_layout(sharding: NamedSharding, shape: Iterable[int]) -> Layout:

@@ -9,17 +9,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from redist.dtypes import REDUCTIONS
-from redist.errors import RedistError, listed, one_of, shown, unknown, whole_number
+from redist.errors import RedistError, listed, one_of, shown
 from redist.layout import notation
-from redist.layout.blocks import PLAIN, UNEVEN_RULES, Blocks, Cut, Segment, cut_dimension
+from redist.layout.blocks import PLAIN, UNEVEN_RULES, Blocks, Cut, cut_dimension
+from redist.layout.checks import TensorMap, axis_names, check_axes, checked_cuts, checked_shape, normal_cuts
 from redist.layout.mesh import Mesh
-from redist.layout.symbols import as_size
 from redist.value import Value
-
-MAX_DIMENSIONS = 64
-MAX_ELEMENTS = 2**58
-
-TensorMap = tuple[tuple[str, ...], ...]
 
 
 class Piece(NamedTuple):
@@ -65,18 +60,18 @@ class Layout(Value):
         if not isinstance(mesh, Mesh):
             raise RedistError(f"mesh must be a redist.Mesh, not {shown(mesh)}")
         sizes = checked_shape(shape)
-        entries = tuple([_axis_names("tensor_map", entry) for entry in listed("tensor_map", tensor_map)])
+        entries = tuple([axis_names("tensor_map", entry) for entry in listed("tensor_map", tensor_map)])
         if len(entries) != len(sizes):
             raise RedistError(
                 f"tensor_map has {len(entries)} entries, but the shape has {len(sizes)} dimensions; "
                 "give one entry for each, empty where it is not cut"
             )
-        pending = _axis_names("unreduced", unreduced)
-        _check_axes(mesh, entries, pending)
+        pending = axis_names("unreduced", unreduced)
+        check_axes(mesh, entries, pending)
         one_of("reduce", reduce, REDUCTIONS)
         one_of("uneven rule", uneven, UNEVEN_RULES)
         special = (
-            _checked_cuts(mesh, sizes, entries, cuts, align, segments) if cuts or align or segments else ()
+            checked_cuts(mesh, sizes, entries, cuts, align, segments) if cuts or align or segments else ()
         )
         in_mesh_order = tuple([name for name in mesh.names if name in pending]) if pending else ()
         self._fill(mesh, sizes, entries, in_mesh_order, reduce, uneven, special)
@@ -233,99 +228,5 @@ def unchecked_layout(
 ) -> Layout:
     """A layout from parts that a planner knows to be valid and in normal form."""
     layout = object.__new__(Layout)
-    layout._fill(mesh, shape, tensor_map, unreduced, reduce, uneven, cuts and _normal(cuts))
+    layout._fill(mesh, shape, tensor_map, unreduced, reduce, uneven, cuts and normal_cuts(cuts))
     return layout
-
-
-def checked_shape(shape: Iterable[Any]) -> tuple[Any, ...]:
-    given = listed("shape", shape)
-    if len(given) > MAX_DIMENSIONS:
-        raise RedistError(f"the shape has {len(given)} dimensions; the limit is {MAX_DIMENSIONS}")
-    sizes = tuple([size if type(size) is int and size >= 0 else as_size(size) for size in given])
-    if math.prod([size or 1 for size in sizes if type(size) is int]) > MAX_ELEMENTS:
-        raise RedistError("the shape has more than the limit of 2**58 elements")
-    return sizes
-
-
-def _axis_names(what: str, entry: Any) -> tuple[str, ...]:
-    if entry is None:
-        return ()
-    if isinstance(entry, str):
-        return (entry,)
-    if isinstance(entry, int):
-        raise RedistError(f"{what} takes axis names, not numbers such as {entry}")
-    return listed(what, entry)
-
-
-def _check_axes(mesh: Mesh, tensor_map: TensorMap, unreduced: tuple[str, ...]) -> None:
-    seen = []
-    for field, axes in (("tensor_map", itertools.chain(*tensor_map)), ("unreduced", unreduced)):
-        for axis in axes:
-            if axis not in mesh.names:
-                raise RedistError(f"{field}: {unknown('axis', axis, mesh.names)}")
-            if axis in seen:
-                raise RedistError(
-                    f"{field}: the axis {axis!r} is used twice; it can cut one dimension or be unreduced"
-                )
-            seen.append(axis)
-
-
-def _checked_cuts(
-    mesh: Mesh, shape: tuple[Any, ...], tensor_map: TensorMap, points: Any, align: Any, segments: Any
-) -> tuple[Cut, ...]:
-    cuts = [PLAIN] * len(shape)
-    for option, given in (("segments", segments), ("cuts", points), ("align", align)):
-        if not isinstance(given or {}, Mapping):
-            raise RedistError(f"{option} must map a dimension's number to its value, not be {shown(given)}")
-        for key, value in (given or {}).items():
-            dim = whole_number(f"a dimension in {option}", key)
-            if dim >= len(shape) or type(shape[dim]) is not int:
-                raise RedistError(f"{option} names dimension {dim}, which is missing or dynamic")
-            if cuts[dim].points is not None:
-                raise RedistError(f"dimension {dim} has both cuts and {option}; keep one")
-            count = math.prod(mesh._digits[axis].size for axis in tensor_map[dim])
-            what = f"{option} of dimension {dim}"
-            if option == "cuts":
-                cuts[dim] = cuts[dim]._replace(
-                    points=_checked_points(what, value, shape[dim], count, cuts[dim])
-                )
-            elif option == "segments":
-                cuts[dim] = Cut(segments=_checked_segments(what, value, shape[dim], count))
-            else:
-                cuts[dim] = cuts[dim]._replace(align=min(whole_number(what, value, 1), MAX_ELEMENTS))
-    return _normal(cuts)
-
-
-def _normal(cuts: Sequence[Cut]) -> tuple[Cut, ...]:
-    return tuple(cuts) if any(cut != PLAIN for cut in cuts) else ()
-
-
-def _checked_points(what: str, given: Any, length: int, count: int, cut: Cut) -> tuple[int, ...]:
-    points = [whole_number(f"each of the {what}", point) for point in listed(what, given)]
-    edges, used = [0], 0
-    for size, heads in cut.segments or (Segment(length),):
-        taken = 0 if heads and heads < count else count - 1
-        edges += [*points[used : used + taken], edges[-1] + size]
-        used += taken
-    if used != len(points) or edges != sorted(edges):
-        within = "in each segment" if cut.segments else f"from 0 to {length}"
-        raise RedistError(f"{what} must be {count - 1} rising points {within}, not {shown(given)}")
-    return tuple(points)
-
-
-def _checked_segments(what: str, given: Any, length: int, count: int) -> tuple[Segment, ...]:
-    segments = []
-    for entry in listed(what, given):
-        fields = listed(what, entry) if isinstance(entry, list | tuple) else (entry,)
-        if len(fields) not in (1, 2):
-            raise RedistError(f"each of the {what} is a size or (size, heads), not {shown(entry)}")
-        size, heads = segment = Segment(*(whole_number(f"a size in {what}", n, 1) for n in fields))
-        if heads and size % heads:
-            raise RedistError(f"{what}: a segment of {size} does not divide into {heads} heads")
-        if heads and heads < count and count % heads:
-            raise RedistError(f"{what}: {heads} heads cannot be copied evenly over {count} devices")
-        segments.append(segment)
-    total = sum(segment.size for segment in segments)
-    if total != length:
-        raise RedistError(f"{what} add up to {total}, but the dimension has size {length}")
-    return tuple(segments)

@@ -134,7 +134,8 @@ class Overlap:
         """
         sizes = [int(label.max()) + 1, *(blocks.count for blocks in self.new.blocks)]
         key = label * self.new.count + self.new.tile
-        elements, receivers = np.ones(len(key)), np.ones(len(key))
+        elements: np.ndarray = np.ones(len(key))
+        receivers = elements
         growth = [old.count / new.count for old, new in zip(self.old.blocks, self.new.blocks)]
         for dim in sorted(range(len(self.links)), key=growth.__getitem__):
             links, stride = self.links[dim], math.prod(sizes[dim + 2 :])
@@ -149,12 +150,7 @@ class Overlap:
             key, summed = np.unique(key, return_inverse=True)
             elements = np.bincount(summed, elements[row] * links.count[link], len(key))
             receivers = np.bincount(summed, receivers[row], len(key))
-        return *np.divmod(key, self.old.count), elements, receivers
-
-    def same_tiles(self) -> np.ndarray:
-        """For each new position, whether its buffer is the rank's old one, element for element."""
-        before = np.where(self.own >= 0, self.old.elements[self.own], 0)
-        return (self.kept == self.new.elements) & (self.kept == before)
+        return key // self.old.count, key % self.old.count, elements, receivers
 
 
 overlap_between = lru_cache(maxsize=32)(Overlap)

@@ -91,7 +91,7 @@ class Tiles:
         found = self._by_rank[np.searchsorted(self.ranks, ranks, sorter=self._by_rank) % len(self.ranks)]
         return np.where(self.ranks[found] == ranks, found, -1)
 
-    def shape(self, position: int) -> tuple[int, ...]:
+    def shape(self, position: int | np.integer) -> tuple[int, ...]:
         return tuple(int(blocks.sizes[block[position]]) for blocks, block in zip(self.blocks, self.block))
 
 

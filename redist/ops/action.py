@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,8 @@ Shape = tuple[int, ...]
 Side = slice | np.ndarray
 
 
-class Message(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Message:
     """`buffer[index]`, of shape `shape`, goes to or comes from `peer`, which may be the rank itself."""
 
     peer: int

@@ -10,7 +10,7 @@ import numpy as np
 
 from redist.errors import RedistError, check_keys, listed
 from redist.layout import Layout
-from redist.layout.layout import MAX_ELEMENTS
+from redist.layout.checks import MAX_ELEMENTS
 from redist.layout.mesh import MAX_DEVICES, Digit, read_digits
 from redist.layout.overlap import Overlap
 from redist.layout.tiles import Tiles

@@ -74,7 +74,7 @@ def _check_step(step: Step) -> None:
     may_reshape = isinstance(step, Reshape | Exchange) and math.prod(before.shape) == math.prod(after.shape)
     if before.shape != after.shape and not may_reshape:
         raise WrongPlanError(f"the shape {before.shape} cannot become {after.shape}")
-    if not math.prod(before.shape):
+    if 0 in before.shape and isinstance(step, Reshape | Split):  # no values, so none can be wrong
         return
     if min(before._terms, after._terms) > 1 and before.reduce != after.reduce and not isinstance(step, Scale):
         raise WrongPlanError(f"a pending {before.reduce} is taken for a pending {after.reduce}")
@@ -143,9 +143,9 @@ def _check_collective(step: Collective) -> None:
             check_supplied(overlap, old[row], position)
     if isinstance(step, Concat):  # an all-gather gives all members the same
         for row, member in np.argwhere(overlap.new.tile[new] != overlap.new.tile[new[:, :1]]):
-            tiles = " and ".join(tile_text(overlap.new, p) for p in new[row, [member, 0]])
+            wants = " and ".join(tile_text(overlap.new, p) for p in new[row, [member, 0]])
             raise fault(
-                groups[row, member], f"and rank {groups[row, 0]} of one group want different tiles: {tiles}"
+                groups[row, member], f"and rank {groups[row, 0]} of one group want different tiles: {wants}"
             )
     terms = overlap.old.term[old]
     for row, member in np.argwhere(terms != terms[:, :1]):

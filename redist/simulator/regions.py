@@ -23,7 +23,7 @@ def box_text(start: Iterable[int], stop: Iterable[int]) -> str:
     return f"[{', '.join(f'{a}:{b}' for a, b in zip(start, stop))}]"
 
 
-def tile_text(tiles: Tiles, position: int) -> str:
+def tile_text(tiles: Tiles, position: int | np.integer) -> str:
     sides = []
     for blocks, block in zip(tiles.blocks, tiles.block):
         intervals = [f"{a}:{b}" for a, b in blocks.intervals(block[position])] or ["0:0"]
@@ -32,7 +32,10 @@ def tile_text(tiles: Tiles, position: int) -> str:
 
 
 def check_supplied(
-    overlap: Overlap, old: np.ndarray, position: int, boxes: tuple[np.ndarray, np.ndarray] | None = None
+    overlap: Overlap,
+    old: np.ndarray,
+    position: int | np.integer,
+    boxes: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> None:
     """Raise unless a new position gets each element of its tile exactly once from the positions `old`.
 
@@ -60,7 +63,7 @@ def check_supplied(
         raise fault(rank, f"lacks {_gap(overlap.new, position, start, stop)}; it has {instead}")
 
 
-def _gap(tiles: Tiles, position: int, start: np.ndarray, stop: np.ndarray) -> str:
+def _gap(tiles: Tiles, position: int | np.integer, start: np.ndarray, stop: np.ndarray) -> str:
     """A box of a tile that none of some disjoint boxes touches, found by halving."""
 
     def is_short(low: np.ndarray, high: np.ndarray) -> tuple[bool, bool]:

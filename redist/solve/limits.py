@@ -41,7 +41,7 @@ def cheapest_steps(request: Request, limit: int | str | None) -> tuple[list[Step
 
 
 def _local_steps(request: Request) -> Found | None:
-    """No traffic at all, where uneven cuts or unlike meshes happen to agree in a way that atoms cannot show."""
+    """No traffic at all, where uneven cuts or unlike meshes agree in a way that atoms cannot show."""
     source, target = request.source, request.target
     strides = boundaries(source.mesh) | boundaries(target.mesh)
     if (
@@ -52,7 +52,8 @@ def _local_steps(request: Request) -> Found | None:
     ):
         return None
     kind = Fill if target._terms > source._terms else Split if source.shape == target.shape else Reshape
-    for steps in ([], [kind(source, target)]):
+    options: list[list[Step]] = [[], [kind(source, target)]]
+    for steps in options:
         with suppress(WrongPlanError):
             verify_steps(source, target, steps)
             return Found(steps, True, math.inf)

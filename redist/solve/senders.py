@@ -41,7 +41,7 @@ def choices(step: Exchange, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndar
 
 
 def balanced_exchange(step: Exchange, domains: tuple[int, ...]) -> Exchange | None:
-    """The exchange with each piece sent by a nearest copy, and the load spread over those by min-cost flow."""
+    """The exchange with each piece sent by a nearest copy, and the load spread by min-cost flow."""
     found = choices(step, MAX_CHOICES)
     if found is None:
         return None

@@ -1,4 +1,4 @@
-"""The cheapest portable plan by Dijkstra over every layout, priced by the yardstick. Shares no code with redist.
+"""The cheapest portable plan, by Dijkstra over every layout and the yardstick's prices.
 
 A layout is a tensor map over the mesh's prime factors, with the factors that are still unreduced.
 """
