@@ -83,8 +83,8 @@ def _check_same_tensors(source: Shapes, target: Shapes) -> None:
             raise RedistError(f"{name!r} has no dtype; give it one, or give 'dtype' for all tensors")
         if (shape, dtype) != target[name]:
             raise RedistError(
-                f"{name!r} is {dtype}{list(shape)} in the source, but {target[name][1]}{list(target[name][0])} "
-                "in the target; convert it on one side first"
+                f"{name!r} is {dtype}{list(shape)} in the source, "
+                f"but {target[name][1]}{list(target[name][0])} in the target; convert it on one side first"
             )
 
 

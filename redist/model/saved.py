@@ -12,7 +12,7 @@ import numpy as np
 from redist.cost import Cluster
 from redist.cost.profiles import cluster_from_dict, cluster_to_dict
 from redist.errors import RedistError, check_keys, listed, located, shown, whole_number
-from redist.layout.layout import MAX_ELEMENTS
+from redist.layout.checks import MAX_ELEMENTS
 from redist.layout.mesh import MAX_RANK
 from redist.layout.overlap import expand
 from redist.model.groups import Group, check_size, checked_dtype

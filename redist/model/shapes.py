@@ -11,7 +11,7 @@ from typing import Any
 from redist.dtypes import ITEMSIZE, dtype_name
 from redist.errors import RedistError, check_keys, located, one_of, shown
 from redist.files import read_records
-from redist.layout.layout import checked_shape
+from redist.layout.checks import checked_shape
 from redist.model.patterns import spelled_out
 
 Shapes = dict[str, tuple[tuple[int, ...], str | None]]
