@@ -2,7 +2,7 @@
 
 A dynamic size is a number times *factors*, such as `seq` and `seq + 1`. Each factor stands in as a
 prime of its own, times the number that it must be a multiple of. No mesh can cut that prime, so
-whatever is planned for the stand-ins holds for all sizes that keep to the multiples.
+whatever is planned for the stand-ins holds for all sizes at which the plan's layouts cut evenly.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from redist.errors import RedistError, one_of, whole_number
@@ -18,28 +19,28 @@ from redist.infer.frames import prime_factors
 from redist.layout import Layout
 from redist.layout.checks import checked_shape
 from redist.layout.symbols import as_size
-from redist.ops import Step
+from redist.ops import Relocate, Step
 
 DEFAULT_HINT = 1024
 
 
 class Sizes(NamedTuple):
-    """What a dynamic plan assumes: typical values of its symbols, and what each factor is a multiple of."""
+    """Typical values of a problem's symbols, and multiples of its factors at which all cuts are even."""
 
     hints: tuple[tuple[str, int], ...]
     multiples: tuple[tuple[Any, int], ...]
 
-    def exact(self, values: Mapping[Any, Any]) -> Callable[[Any], Fraction]:
-        """The value of each factor at real sizes, which must keep to the multiples."""
+    def exact(self, values: Mapping[Any, Any], layouts: Iterable[Layout] = ()) -> Callable[[Any], Fraction]:
+        """The value of each factor at real sizes, which must cut the layouts evenly."""
         given = _by_name(values, [name for name, _ in self.hints], "size")
         for name, _ in self.hints:
             if name not in given:
                 raise RedistError(f"no size is given for {name}; pass {name}=...")
-        for factor, multiple in self.multiples:
-            if _value(factor, given) % multiple:
+        for product, divisor in divisors(layouts).items():
+            if _value(product, given) % divisor:
                 raise RedistError(
-                    f"the plan needs {factor} to be divisible by {multiple}, "
-                    f"but it is {_value(factor, given)}; pad the tensor, or plan again for these sizes"
+                    f"the plan needs {product} to be divisible by {divisor}, "
+                    f"but it is {_value(product, given)}; pad the tensor, or plan again for these sizes"
                 )
         return lambda factor: _value(factor, given)
 
@@ -66,18 +67,31 @@ def _value(factor: Any, values: Mapping[str, int]) -> Fraction:
     return Fraction(str(factor.subs({symbol: values[symbol.name] for symbol in factor.free_symbols})))
 
 
-def factors_of(size: Any) -> tuple[Fraction, list[Any]]:
+@lru_cache(maxsize=1024)
+def factors_of(size: Any) -> tuple[Fraction, tuple[Any, ...]]:
     if isinstance(size, int):
-        return Fraction(size), []
+        return Fraction(size), ()
     import sympy
 
     number, powers = sympy.factor_list(size)
-    return Fraction(str(number)), [factor for factor, power in powers for _ in range(power)]
+    return Fraction(str(number)), tuple(factor for factor, power in powers for _ in range(power))
 
 
 def symbol_names(layouts: Iterable[Layout]) -> list[str]:
     sizes = (size for layout in layouts for size in layout.shape if not isinstance(size, int))
     return sorted({symbol.name for size in sizes for symbol in size.free_symbols})
+
+
+def divisors(layouts: Iterable[Layout]) -> dict[Any, int]:
+    """What each product of factors must be divisible by, for dynamic dimensions to cut evenly."""
+    needed: dict[Any, int] = {}
+    for layout in layouts:
+        for size, axes in zip(layout.shape, layout.tensor_map):
+            number, factors = factors_of(size)
+            if factors and (divisor := (number / layout._count(axes)).denominator) > 1:
+                product = math.prod(factors)
+                needed[product] = math.lcm(needed.get(product, 1), divisor)
+    return needed
 
 
 def bind_layout(layout: Layout, value: Callable[[Any], Fraction]) -> Layout:
@@ -132,6 +146,8 @@ class StandIns:
         self.weight = math.prod(hinted.shape) / (math.prod(self.source.shape) or 1)
 
     def symbolic(self, steps: Sequence[Step]) -> tuple[Step, ...]:
+        # A relocate finds its pairs when first asked, which takes real sizes.
+        steps = [Relocate(s.source, s.result, s.pairs) if isinstance(s, Relocate) else s for s in steps]
         return with_layouts(steps, lambda layout: layout._with_shape(tuple(map(self._size, layout.shape))))
 
     def _size(self, number: int) -> Any:

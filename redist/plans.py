@@ -102,7 +102,11 @@ class Plan(Value):
         """A dynamic plan at real sizes, given by symbol or by name. Nothing is searched again."""
         if self._sizes is None:
             raise RedistError("the plan has no symbols to bind; its shape is already fixed")
-        return self._bound(self._sizes.exact({**(sizes or {}), **more_sizes}))
+        return self._bound(self._sizes.exact({**(sizes or {}), **more_sizes}, self._layouts))
+
+    @property
+    def _layouts(self) -> list[Layout]:
+        return [self.source, *(step.result for step in self.steps), self.target]
 
     def _bound(self, value: Callable[[Any], Fraction]) -> Plan:
         bind = partial(bind_layout, value=value)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from redist.cost import Cluster, step_cost, total_cost
 from redist.dtypes import ITEMSIZE
+from redist.dynamic import divisors
 from redist.infer.greedy import greedy_steps
 from redist.layout.notation import mesh_text, shape_text
 from redist.ops import Collective, Step
@@ -45,7 +46,7 @@ def notes(plan: Plan) -> list[str]:
         lines.append("the search stopped at its work limit; this is the best plan that it had found")
     if plan._sizes:
         lines.append(f"figures are for {', '.join(f'{name}={size}' for name, size in plan._sizes.hints)}")
-        lines += [f"{factor} must be divisible by {multiple}" for factor, multiple in plan._sizes.multiples]
+        lines += [f"{size} must be divisible by {number}" for size, number in divisors(plan._layouts).items()]
     return lines
 
 

@@ -7,18 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 from redist.cost import Cluster, load_cluster
 from redist.cost.profiles import cluster_from_dict, cluster_to_dict
-from redist.dynamic import Sizes, StandIns, factors_of, symbol_names
+from redist.dynamic import StandIns, symbol_names
 from redist.errors import RedistError, check_keys, listed, located, one_of, shown, whole_number
 from redist.layout import Layout
 from redist.layout.saved import layout_from_dict, layout_to_dict
-from redist.layout.symbols import as_size
 from redist.ops import OPERATOR_SETS, OPERATORS, Step
 from redist.problems import FORMAT, Problem, problem_from_dict, problem_to_dict
 
 if TYPE_CHECKING:
     from redist.plans import Plan
 
-PLAN_KEYS = ("steps", "multiples", "cluster", "search")
+PLAN_KEYS = ("steps", "cluster", "search")
 
 
 def plan_to_dict(plan: Plan) -> dict[str, Any]:
@@ -27,8 +26,6 @@ def plan_to_dict(plan: Plan) -> dict[str, Any]:
     record = {"format": FORMAT} | problem_to_dict(
         Problem(plan.source, plan.target, plan.dtype, plan.name, hints)
     )
-    if sizes:
-        record["multiples"] = {str(factor): multiple for factor, multiple in sizes.multiples}
     if isinstance(plan.cluster, Cluster):
         record["cluster"] = cluster_to_dict(plan.cluster)
     if plan.ops:
@@ -55,7 +52,7 @@ def plan_fields(record: Mapping[str, Any]) -> dict[str, Any]:
         "name": problem.name,
         "cluster": cluster,
         "steps": steps_from_list(problem.source, record["steps"], record["shape"]),
-        "_sizes": _sizes(problem, record.get("multiples")) if problem.source._is_dynamic else None,
+        "_sizes": StandIns(*problem[:2], problem.hints or {}).sizes if problem.source._is_dynamic else None,
     }
 
 
@@ -86,15 +83,3 @@ def _search(record: Any) -> dict[str, Any]:
     if not isinstance(record["complete"], bool):
         raise RedistError(f"complete must be true or false, not {shown(record['complete'])}")
     return dict(record)
-
-
-def _sizes(problem: Problem, multiples: Any) -> Sizes:
-    sizes = StandIns(problem.source, problem.target, problem.hints or {}).sizes
-    if multiples is None:
-        return sizes
-    with located("multiples"):
-        factors = [str(f) for end in problem[:2] for size in end.shape for f in factors_of(size)[1]]
-        check_keys(multiples, (), factors)
-        return sizes._replace(
-            multiples=tuple((as_size(f), whole_number(f, n, 1)) for f, n in multiples.items())
-        )

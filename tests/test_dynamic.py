@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 
@@ -44,6 +45,23 @@ def test_a_bound_plan_is_right_at_any_allowed_size(seed):
     values = {"b": 12 * rng.randint(1, 2), "s": 12 * rng.randint(0, 3)}
     bound = loaded.bind(**{name: values[name] for name in loaded.to_dict()["hints"]})
     check_plan(problem_to_dict(Problem(bound.source, bound.target, "int32")), bound)
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 2**40))
+def test_sizes_that_bind_are_right_however_small(seed):
+    rng = random.Random(seed)
+    shape, other = rng.choice(SHAPES)
+    source, target = (random_layout(rng, [2, 2], len(sizes)) for sizes in (shape, other))
+    problem = {"shape": shape, "dtype": "int32", "source": source, "target": target | {"shape": other}}
+    plan = redist.plan(*ends(problem), dtype="int32", ops=rng.choice(["all", "portable", "mindspore"]))
+    for b, s in itertools.product((1, 2, 4), repeat=2):
+        try:
+            bound = plan.bind({name: {"b": b, "s": s}[name] for name in plan.to_dict()["hints"]})
+        except RedistError as error:
+            assert "divisible" in str(error)
+        else:
+            check_plan(problem_to_dict(Problem(bound.source, bound.target, "int32")), bound)
 
 
 def test_hints_decide_and_binding_does_not_search(monkeypatch):

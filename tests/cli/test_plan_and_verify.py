@@ -2,9 +2,10 @@ import json
 
 import pytest
 
+import redist
 from redist import files
 from redist.cli import main
-from tests.problems import CORPUS, corpus
+from tests.problems import CORPUS, corpus, ends
 
 PROBLEM = corpus("models")[0]
 LINE = json.dumps(PROBLEM)
@@ -45,6 +46,12 @@ def test_saved_plans_verify_and_a_damaged_one_does_not(run):
     verdicts = list(map(json.loads, out.splitlines()))
     assert status == 1 and [v["name"] for v in verdicts if not v["ok"]] == [saved[1]["name"]]
     assert verdicts[1]["error"].startswith("in.jsonl:2: ") and verdicts[0]["seconds"] > 0
+
+
+def test_a_whole_model_plan_verifies(run):
+    plan = redist.plan_model({"weight": (*ends(PROBLEM), "int8")}, staging_limit=2**30)
+    status, out, _ = run("verify", "in.jsonl", "--json", text=json.dumps(plan.to_dict()))
+    assert (status, json.loads(out)["seconds"]) == (0, plan.cost.seconds)
 
 
 @pytest.mark.parametrize(

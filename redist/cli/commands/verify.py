@@ -6,11 +6,11 @@ import argparse
 import json
 from typing import Any
 
+import redist
 from redist.cli.progress import with_progress
 from redist.cost import Cluster, load_cluster
 from redist.errors import RedistError, WrongPlanError, located
 from redist.files import read_records
-from redist.plans import Plan
 from redist.text import printable, seconds_text, table
 
 
@@ -44,12 +44,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _verdict(place: str, record: Any, cluster: Cluster | None) -> dict[str, Any]:
+    kind = redist.ModelPlan if isinstance(record, dict) and "groups" in record else redist.Plan
     try:
         with located(place):
-            plan = Plan.from_dict(record)
+            plan = kind.from_dict(record)
             plan.verify()
     except WrongPlanError as error:
         fault = {"error": str(error), "step": error.step, "rank": error.rank}
         return {"name": record.get("name"), "ok": False, "seconds": None} | fault
     plan = plan if cluster is None else plan.priced_on(cluster)
-    return {"name": plan.name, "ok": True, "seconds": plan.cost.seconds}
+    return {"name": record.get("name"), "ok": True, "seconds": plan.cost.seconds}
