@@ -2,6 +2,7 @@
 
 from redist.torch.dtensor import redistribute
 from redist.torch.layouts import layout_of, to_device_mesh, to_layout, to_placements
+from redist.torch.model import transfer
 from redist.torch.program import run
 
-__all__ = ["layout_of", "redistribute", "run", "to_device_mesh", "to_layout", "to_placements"]
+__all__ = ["layout_of", "redistribute", "run", "to_device_mesh", "to_layout", "to_placements", "transfer"]

@@ -15,8 +15,9 @@ from redist.torch.wire import Parcel, fits, packed, post, unpadded, wait
 class Setting(NamedTuple):
     """What all steps of a run share. Between steps, buffers have the plain dtype of `dtype`'s size."""
 
-    ranks: Ranks
+    ranks: Ranks  # all that take part in the plan
     dtype: torch.dtype
+    backend: str
     device: torch.device
     wire: torch.device
 

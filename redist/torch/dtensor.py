@@ -7,8 +7,6 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch._prims_common import make_contiguous_strides_for
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
@@ -26,15 +24,22 @@ from redist.torch.program import run
 PLANNING_OPTIONS = ("cluster", "ops", "memory_limit")
 
 
-class Request(NamedTuple):
+class End(NamedTuple):
+    """Where a tensor lies, as a key for the caches."""
+
     device_mesh: DeviceMesh
     placements: tuple[Placement, ...]
+    mesh_id: int  # equal meshes of two jobs in one process have other groups, and may have other ranks
+    strides_as_order: bool | None = None  # DTensor's note on whether its _StridedShards come from a view
+
+
+class Request(NamedTuple):
+    target: End
     sent_dtype: torch.dtype
     result_dtype: torch.dtype
     backward_dtype: torch.dtype
     check: bool
     options: dict[str, Any]
-    strides_as_order: bool | None = None
 
 
 @torch.compiler.disable
@@ -66,14 +71,10 @@ def redistribute(
         )
     for option in planning_options:
         one_of("option", option, PLANNING_OPTIONS)
-    placements = checked_placements(placements, device_mesh.ndim, dtensor.ndim)
-    if (device_mesh, placements) != (source_mesh, dtensor.placements):
-        dtensor = _without_foreign_partials(dtensor)
+    target = End(device_mesh, checked_placements(placements, device_mesh.ndim, dtensor.ndim), id(device_mesh))
     dtype = forward_dtype or dtensor.dtype
-    request = Request(
-        device_mesh, placements, dtype, dtype, backward_dtype or dtensor.dtype, check, planning_options
-    )
-    return _Redistribute.apply(dtensor, request)
+    request = Request(target, dtype, dtype, backward_dtype or dtensor.dtype, check, planning_options)
+    return _Redistribute.apply(_without_foreign_partials(dtensor, target), request)
 
 
 class _Redistribute(torch.autograd.Function):
@@ -81,73 +82,73 @@ class _Redistribute(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, dtensor: DTensor, request: Request) -> DTensor:
-        ctx.back = Request(
-            *spelling_of(dtensor),
-            request.backward_dtype,
-            dtensor.dtype,
-            request.backward_dtype,
-            request.check,
-            request.options,
-            _strides_as_order(dtensor),
+        source, target, shape = _end_of(dtensor), request.target, dtensor.shape
+        ctx.back = request._replace(
+            target=source, sent_dtype=request.backward_dtype, result_dtype=dtensor.dtype
         )
-        return _moved(dtensor, request)
+        local = dtensor._local_tensor
+        local = (local.wait() if isinstance(local, AsyncCollectiveTensor) else local).to(request.sent_dtype)
+        stays = _alike(source, target)
+        if request.check or not stays:
+            local = _moved(local, _layout(source, shape), _layout(target, shape), request)
+        if stays:
+            spec = _spec(source, shape, dtensor.stride(), request.result_dtype)
+        else:
+            local, spec = local.contiguous(), _spec(target, shape, None, request.result_dtype)
+        return DTensor(local.to(request.result_dtype), spec, requires_grad=dtensor.requires_grad)
 
     @staticmethod
-    def backward(ctx: Any, gradient: DTensor) -> tuple[DTensor, None]:  # type: ignore[override]
-        back = ctx.back
+    def backward(ctx: Any, gradient: DTensor) -> tuple[DTensor, None]:
+        target = ctx.back.target
         # As in DTensor, a gradient stays pending where it already is, but is never made so.
-        held = (
-            gradient.placements if gradient.device_mesh == back.device_mesh else [None] * len(back.placements)
-        )
-        placements = tuple(
-            Replicate() if wanted.is_partial() and wanted != has else wanted
-            for wanted, has in zip(back.placements, held)
-        )
-        if placements != held:
-            gradient = _without_foreign_partials(gradient)
-        return _Redistribute.apply(gradient, back._replace(placements=placements)), None
+        placements = [
+            Replicate()
+            if wanted.is_partial()
+            and (gradient.device_mesh != target.device_mesh or gradient.placements[dim] != wanted)
+            else wanted
+            for dim, wanted in enumerate(target.placements)
+        ]
+        back = ctx.back._replace(target=target._replace(placements=tuple(placements)))
+        return _Redistribute.apply(_without_foreign_partials(gradient, back.target), back), None
 
 
-def _moved(dtensor: DTensor, request: Request) -> DTensor:
-    local = dtensor._local_tensor
-    local = (local.wait() if isinstance(local, AsyncCollectiveTensor) else local).to(request.sent_dtype)
-    ends = spelling_of(dtensor), (request.device_mesh, request.placements)
-    moves = ends[0] != ends[1]
-    if moves or request.check:
-        source, target = (_layout(*end, dtensor.shape, dist.get_rank()) for end in ends)
-        known = str(local.dtype).removeprefix("torch.") in ITEMSIZE or source.unreduced or target.unreduced
-        shard = local if known else local.resolve_conj().view(plain_dtype(local.dtype))
-        moved = run(plan(source, target, dtype=shard.dtype, **request.options), shard, check=request.check)
-        # Outside the mesh, the backward of `to_local` fails unless the empty tensor has every dimension.
-        local = local.new_empty([0] * max(1, dtensor.ndim)) if moved is None else moved.view(local.dtype)
-    stride = dtensor.stride()
-    if moves:
-        local, stride = local.contiguous(), make_contiguous_strides_for(dtensor.shape)
-    spec = DTensorSpec(
-        request.device_mesh,
-        request.placements,
-        TensorMeta(dtensor.shape, stride, request.result_dtype),
-        use_strided_shard_as_shard_order=request.strides_as_order if moves else _strides_as_order(dtensor),
-    )
-    return DTensor(local.to(request.result_dtype), spec, requires_grad=dtensor.requires_grad)
+def _moved(local: torch.Tensor, source: Layout, target: Layout, request: Request) -> torch.Tensor:
+    as_it_is = source.unreduced or target.unreduced or str(local.dtype).removeprefix("torch.") in ITEMSIZE
+    shard = local if as_it_is else local.resolve_conj().view(plain_dtype(local.dtype))
+    moved = run(plan(source, target, dtype=shard.dtype, **request.options), shard, check=request.check)
+    # Outside the mesh, the backward of `to_local` fails unless the empty tensor has every dimension.
+    return local.new_empty([0] * max(1, len(target.shape))) if moved is None else moved.view(local.dtype)
 
 
-def _strides_as_order(dtensor: DTensor) -> bool | None:
-    """DTensor's note on whether its _StridedShards reorder axes or come from a view."""
-    strided = any(isinstance(placement, _StridedShard) for placement in dtensor.placements)
-    return dtensor._spec.use_strided_shard_as_shard_order if strided else None
+def _end_of(dtensor: DTensor) -> End:
+    device_mesh, placements = spelling_of(dtensor)
+    strided = _StridedShard in map(type, dtensor.placements)
+    note = dtensor._spec.use_strided_shard_as_shard_order if strided else None
+    return End(device_mesh, placements, id(device_mesh), note)
+
+
+def _alike(first: End, second: End) -> bool:
+    return first.placements == second.placements and first.device_mesh == second.device_mesh
 
 
 @lru_cache(maxsize=1024)
-def _layout(
-    device_mesh: DeviceMesh, placements: tuple[Placement, ...], shape: torch.Size, rank: int
-) -> Layout:
-    """`rank` is in the key as a slice of a mesh means other ranks on each."""
-    return nested_layout(device_mesh, placements, shape)
+def _layout(end: End, shape: torch.Size) -> Layout:
+    return nested_layout(end.device_mesh, end.placements, shape)
 
 
-def _without_foreign_partials(dtensor: DTensor) -> DTensor:
+@lru_cache(maxsize=1024)
+def _spec(end: End, shape: torch.Size, stride: tuple[int, ...] | None, dtype: torch.dtype) -> DTensorSpec:
+    meta = TensorMeta(shape, stride or torch.empty(shape, device="meta").stride(), dtype)
+    return DTensorSpec(
+        end.device_mesh, end.placements, meta, use_strided_shard_as_shard_order=end.strides_as_order
+    )
+
+
+def _without_foreign_partials(dtensor: DTensor, target: End) -> DTensor:
     """Have DTensor finish what only it knows how to, such as a masked embedding or a norm."""
-    mixed = Partial("avg") if {Partial("sum"), Partial("avg")} <= {*dtensor.placements} else None
+    kinds = {placement.reduce_op for placement in dtensor.placements if isinstance(placement, Partial)}
+    if not kinds or _alike(_end_of(dtensor), target):
+        return dtensor
+    mixed = Partial("avg") if kinds == {"sum", "avg"} else None
     finished = tuple(p if is_convertible(p) and p != mixed else Replicate() for p in dtensor.placements)
     return dtensor if finished == dtensor.placements else dtensor.redistribute(placements=finished)

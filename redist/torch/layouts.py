@@ -14,7 +14,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from redist.errors import RedistError, listed, shown
 from redist.layout import Layout, Mesh
-from redist.layout.layout import checked_shape
+from redist.layout.checks import checked_shape
 from redist.torch.strides import (
     Stride,
     axis_order,

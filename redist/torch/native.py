@@ -24,10 +24,10 @@ _DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _DTYPES |= {torch.int8, torch.uint8, torch.int32, torch.int64}
 
 
-def native_runner(action: Action, dtype: torch.dtype, backend: str) -> Runner | None:
-    if backend not in BACKENDS or len(action.group) < 2:
+def native_runner(action: Action, setting: Setting) -> Runner | None:
+    if setting.backend not in BACKENDS or len(action.group) < 2:
         return None
-    if action.reduce in _OPS and dtype in _DTYPES:
+    if action.reduce in _OPS and setting.dtype in _DTYPES:
         return _all_reduce if action.op == "all_reduce" else _reduce_scatter
     return _all_gather if action.op == "concat" else None
 

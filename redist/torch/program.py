@@ -18,14 +18,14 @@ from redist.torch import actions
 from redist.torch.actions import Setting, is_box
 from redist.torch.agreement import check_agreement
 from redist.torch.arithmetic import plain_dtype
-from redist.torch.groups import Ranks, backend_for, backends, group_of, wire_device
+from redist.torch.groups import backend_for, backends, group_of, wire_device
 from redist.torch.native import native_runner
 
 _REDUCERS = {"all_reduce": actions.all_reduce, "reduce_scatter": actions.reduce_scatter}
 
 
 class Program(NamedTuple):
-    ranks: Ranks  # all that take part in the plan
+    setting: Setting
     shard_shape: tuple[int, ...] | None
     actions: tuple[Action, ...]
     communicates: bool
@@ -43,28 +43,28 @@ def run(plan: Plan, shard: torch.Tensor | None, *, check: bool = False) -> torch
         raise RedistError(f"expected a redist.Plan, not {shown(plan)}")
     device = shard.device if isinstance(shard, torch.Tensor) else _default_device()
     backend, rank = backend_for(device), dist.get_rank()
-    program = _lowered(plan, rank, device)
-    if program.ranks[-1] >= dist.get_world_size():
+    program = _lowered(plan, rank, device, backend)
+    setting = program.setting
+    if setting.ranks[-1] >= dist.get_world_size():
         raise RedistError(
-            f"the plan uses rank {program.ranks[-1]}, but the job has only {dist.get_world_size()} ranks"
+            f"the plan uses rank {setting.ranks[-1]}, but the job has only {dist.get_world_size()} ranks"
         )
-    setting = Setting(program.ranks, getattr(torch, plan.dtype), device, wire_device(device))
     fault = _fault(shard, program.shard_shape, setting.dtype, rank)
-    if check and rank in program.ranks:
-        check_agreement(_description(plan), fault, program.ranks, setting.wire)
+    if check and rank in setting.ranks:
+        check_agreement(_description(plan), fault, setting.ranks, setting.wire)
     if fault:
         raise fault
-    if rank not in program.ranks:
+    if rank not in setting.ranks:
         return None
     if program.communicates:  # here, since a rank with nothing to send is still needed to make the group
-        group_of(program.ranks, setting.wire)
+        group_of(setting.ranks, setting.wire)
     given = None if shard is None or program.shard_shape is None else shard.detach()
-    result = _run_actions(program.actions, given, setting, backend)
+    result = _run_actions(program.actions, given, setting)
     return None if result is None else result.view(setting.dtype)
 
 
 def _run_actions(
-    program: tuple[Action, ...], shard: torch.Tensor | None, setting: Setting, backend: str
+    program: tuple[Action, ...], shard: torch.Tensor | None, setting: Setting
 ) -> torch.Tensor | None:
     buffer = None if shard is None else shard.resolve_conj().resolve_neg().view(plain_dtype(setting.dtype))
     moves = [action for action in program if action.op != "reshape"]
@@ -75,7 +75,7 @@ def _run_actions(
             new = old[action.sends[0].index]
         else:
             new = setting.empty(0 if action.new_view is None else action.new_view)
-            runner = native_runner(action, setting.dtype, backend) or _REDUCERS.get(action.op, actions.move)
+            runner = native_runner(action, setting) or _REDUCERS.get(action.op, actions.move)
             if action.old_view is not None or action.new_view is not None:
                 runner(action, old, new, setting)
         buffer = None if action.shape is None else new.reshape(action.shape)
@@ -87,15 +87,16 @@ def _takes_one_box(action: Action) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _lowered(plan: Plan, rank: int, device: torch.device) -> Program:
+def _lowered(plan: Plan, rank: int, device: torch.device, backend: str) -> Program:
     plan.verify()
     meshes = {plan.source.mesh, *(step.result.mesh for step in plan.steps)}
     lowered = [
         replace(action, sends=_on(device, action.sends), receives=_on(device, action.receives))
         for action in plan.program(rank)
     ]
+    ranks = tuple(sorted({member for mesh in meshes for member in mesh.ranks}))
     return Program(
-        tuple(sorted({member for mesh in meshes for member in mesh.ranks})),
+        Setting(ranks, getattr(torch, plan.dtype), backend, device, wire_device(device)),
         plan.source.local_shape(rank) if rank in plan.source.mesh.ranks else None,
         tuple(lowered),
         any(step.op not in ("split", "reshape", "scale", "fill") for step in plan.steps),
@@ -108,7 +109,7 @@ def _on(device: torch.device, messages: tuple[Message, ...]) -> tuple[Message, .
     def side(index: slice | np.ndarray) -> slice | torch.Tensor:
         return index if isinstance(index, slice) else torch.tensor(index, device=device)
 
-    return tuple(m if is_box(m) else m._replace(index=tuple(map(side, m.index))) for m in messages)
+    return tuple(m if is_box(m) else Message(m.peer, tuple(map(side, m.index)), m.shape) for m in messages)
 
 
 @lru_cache(maxsize=256)

@@ -40,9 +40,10 @@ def as_bytes(flat: torch.Tensor) -> torch.Tensor:
 
 def post(group: dist.ProcessGroup, sends: Iterable[Parcel], receives: Iterable[Parcel]) -> list[dist.Work]:
     """Start all the messages. The caller keeps the tensors alive until it has waited for the result."""
+    # Sends go first: gloo's reading thread spins while data arrives on a socket that is being written.
     batch = [
         dist.P2POp(op, as_bytes(flat), peer, group)
-        for op, parcels in ((dist.irecv, receives), (dist.isend, sends))
+        for op, parcels in ((dist.isend, sends), (dist.irecv, receives))
         for peer, flat in parcels
         if len(flat)
     ]
