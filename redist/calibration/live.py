@@ -6,9 +6,10 @@ import os
 import socket
 import statistics
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,7 +29,7 @@ except ImportError:
 T = TypeVar("T")
 _SMALLEST_BYTES = 2**10
 _ROUNDS = 5
-_BYTES_IN_A_BURST = 2**20
+_BYTES_IN_A_BURST = 2**20  # small steps run several times over, to hide the ranks' ragged start
 
 
 @contextmanager
@@ -73,17 +74,16 @@ class Job:
     def measure(self, largest: int) -> list[Sweep]:
         """Each collective on each shape of group. All groups of a shape run at once, as in a plan."""
         sizes = [largest >> shift for shift in range(0, (largest // _SMALLEST_BYTES).bit_length(), 2)][::-1]
-        sweeps = []
+        sweeps, plans = [], []
         for members, stride in self._shapes():
-            hosts = tuple(
-                np.unique(np.arange(members) * stride // self.node_size, return_counts=True)[1].tolist()
-            )
+            hosts = tuple(Counter(member * stride // self.node_size for member in range(members)).values())
+            unit = 4 * members**2
+            chunks = sorted({max(1, size // unit) for size in sizes})
             for collective, op in OPS.items():
-                chunks = sorted({max(1, size // (4 * members**2)) for size in sizes})
-                seconds = self.time([_probe(op, self.size, members, stride, chunk) for chunk in chunks])
-                whole = tuple(4 * members**2 * chunk for chunk in chunks)
-                sweeps.append(Sweep("live", collective, hosts, whole, tuple(seconds)))
-        return sweeps
+                sweeps.append(Sweep("live", collective, hosts, tuple(unit * chunk for chunk in chunks), ()))
+                plans += [_probe(op, self.size, members, stride, chunk) for chunk in chunks]
+        seconds = iter(self.time(plans))
+        return [sweep._replace(seconds=tuple(islice(seconds, len(sweep.sizes)))) for sweep in sweeps]
 
     def _shapes(self) -> list[tuple[int, int]]:
         """Members and their stride: pairs and all of a node, then the same across nodes, then everyone."""
@@ -99,7 +99,7 @@ class Job:
             for number, plan in enumerate(plans):
                 dtype = getattr(torch, plan.dtype)
                 shard = torch.ones(plan.source.local_shape(rank), dtype=dtype, device=self.device)
-                burst = min(8, max(1, _BYTES_IN_A_BURST // plan.cost.tile_bytes)) if turn else 1
+                burst = min(4, max(1, _BYTES_IN_A_BURST // plan.cost.tile_bytes)) if turn else 1
                 dist.barrier()
                 start = self._now()
                 for _ in range(burst):

@@ -135,7 +135,8 @@ def fit_live(*, name: str = "calibrated", base: Any = None, max_bytes: int | str
     from redist.calibration.live import Job
 
     job = Job()
-    on_cpus = ["loopback"] if job.hosts == 1 else ["pcie"]
+    over_ethernet = replace(load_cluster("pcie"), algorithm="direct", tree=0.0)
+    on_cpus: list[str | Cluster] = ["loopback" if job.hosts == 1 else over_ethernet]
     bases = _bases(base, _GPU_BASES if job.device.type == "cuda" else on_cpus)
     largest = parse_size(max_bytes) if isinstance(max_bytes, str) else max_bytes
     sweeps = job.measure(job.usual_bytes if largest is None else whole_number("max_bytes", largest, 2**16))
@@ -156,7 +157,7 @@ def fit_sweeps(
     return Fit(cluster, error, base.name, frozenset(settled), tuple(sweeps), node_size, tuple(notes))
 
 
-def _bases(base: Any, usual: Sequence[str]) -> list[Cluster]:
+def _bases(base: Any, usual: Sequence[str | Cluster]) -> list[Cluster]:
     return [load_cluster(each) for each in (usual if base is None else [base])]
 
 

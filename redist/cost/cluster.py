@@ -10,7 +10,7 @@ from redist.cost import links
 from redist.cost.links import Choice, Level, Route
 from redist.cost.traffic import PairTraffic, Traffic
 
-ALGORITHMS = {"hierarchical": links.hierarchical, "ring": links.ring}
+ALGORITHMS = {"hierarchical": links.hierarchical, "ring": links.ring, "direct": links.direct}
 Routes = tuple[Level, list[Route]]  # the outermost level that a step crosses, and the ways to run it
 
 
@@ -103,7 +103,7 @@ def _direct(cluster: Cluster, traffic: PairTraffic, maximum: Choice, minimum: Ch
     loads, peers = traffic
     for outermost, load in zip(cluster.levels[::-1], loads[::-1]):
         if load != 0:
-            wire = reduce(maximum, links.direct_times(cluster.levels, loads, peers, maximum, minimum))
+            wire = reduce(maximum, links.message_times(cluster.levels, loads, peers, maximum, minimum))
             return outermost, [Route(outermost.per_peer * peers, wire / cluster.efficiency.direct)]
     return cluster.levels[0], []
 

@@ -96,6 +96,13 @@ def ring(spans: Sequence[Span], passes: int, maximum: Choice) -> Route:
     return Route(passes * hops, passes * (members - 1) / members * slowest)
 
 
+def direct(spans: Sequence[Span], passes: int, maximum: Choice) -> Route:
+    """Each member sends to each other. An all-reduce is two such steps, so it starts twice."""
+    level, members = spans[-1].level, spans[-1].reach
+    slowest = reduce(maximum, [(span.reach - span.inner) / members / span.bandwidth for span in spans])
+    return Route(passes * level.per_peer * (members - 1) + (passes - 1) * level.latency, passes * slowest)
+
+
 def tree(
     spans: Sequence[Span], efficiency: float, round_latency: Any, maximum: Choice, minimum: Choice
 ) -> Route:
@@ -122,7 +129,7 @@ def _doublings(count: Any) -> Any:
     return sympy.ceiling(sympy.log(count, 2))
 
 
-def direct_times(
+def message_times(
     levels: Sequence[Level], loads: Sequence[Any], peers: Any, maximum: Choice, minimum: Choice
 ) -> list[Any]:
     """The time of each loaded level under messages that go straight to their receivers."""

@@ -74,6 +74,12 @@ def test_gathers_pool_the_nics_and_all_to_all_does_not():
     assert microseconds(ring, "concat", 16e6, 2, 4) == pytest.approx(20 + 2 + 3 + 12e6 / 20e3)
 
 
+def test_direct_collectives_pool_nothing_and_an_all_reduce_is_two_of_them():
+    model, one_step = cluster(algorithm="direct"), 20 + 15 * 3 + 8e6 / 10e3
+    assert microseconds(model, "concat", 16e6, 8, 16) == pytest.approx(one_step)
+    assert microseconds(model, "all_reduce", 16e6, 8, 16) == pytest.approx(2 * one_step)
+
+
 def test_all_reduce_takes_a_tree_when_small_and_a_ring_when_large():
     model = cluster(algorithm="ring", tree=0.5)
     # 16 nodes: a chain of 7 hops and 4 doublings, up and down; each round after the first starts anew.
@@ -189,7 +195,7 @@ def random_cluster(rng):
         level |= {"per_peer": rng.choice([0, 1e-6, 1e-6, 1e-5]), "in_switch": rng.choice([0.1, 1])}
         levels.append(level | rng.choice([{}, {"eager_share": 0.5, "bulk_factor": 2}]))
     del levels[-1]["size"], levels[-1]["wiring"]
-    options = {"algorithm": rng.choice(["ring", "hierarchical"]), "tree": rng.choice([0.5, 1])}
+    options = {"algorithm": rng.choice(["ring", "hierarchical", "direct"]), "tree": rng.choice([0.5, 1])}
     return cluster_from_dict({"name": "random", "levels": levels, **options})
 
 
