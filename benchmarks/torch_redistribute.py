@@ -12,17 +12,18 @@ import itertools
 import logging
 import math
 import platform
+import random
 import re
 import statistics
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, placement_types
+from torch.distributed.tensor._collective_utils import shard_dim_alltoall
 
 import redist
 import redist.torch
@@ -49,15 +50,15 @@ def swap_by_hand(local):
 
 
 def contenders(tensor, target, cluster):
-    def with_real_all_to_all():
-        with mock.patch.object(placement_types, "shard_dim_alltoall", real_all_to_all):
-            return tensor.redistribute(placements=target).to_local()
+    def dtensor(all_to_all):
+        placement_types.shard_dim_alltoall = all_to_all
+        return tensor.redistribute(placements=target).to_local()
 
     by_hand = {"by hand": lambda: swap_by_hand(tensor.to_local())}
     return {
         "redist": lambda: redist.torch.redistribute(tensor, None, target, cluster=cluster).to_local(),
-        "DTensor": lambda: tensor.redistribute(placements=target).to_local(),
-        "DTensor, real all-to-all": with_real_all_to_all,
+        "DTensor": lambda: dtensor(shard_dim_alltoall),
+        "DTensor, real all-to-all": lambda: dtensor(real_all_to_all),
     } | (by_hand if (tensor.placements, target) == SWAP else {})
 
 
@@ -89,7 +90,7 @@ def seconds(moves, repeats):
     del results
     times = {name: [] for name in moves}
     for repeat in range(repeats):
-        for name in list(moves)[:: -1 if repeat % 2 else 1]:
+        for name in random.Random(repeat).sample(list(moves), len(moves)):
             dist.barrier()
             start = time.perf_counter()
             moves[name]()

@@ -63,10 +63,10 @@ def move(action: Action, old: torch.Tensor, new: torch.Tensor, setting: Setting)
 
 
 def reduce_scatter(action: Action, old: torch.Tensor, new: torch.Tensor, setting: Setting) -> None:
-    inbox = {}
+    inbox: dict[int, torch.Tensor] = {}
     for peer in action.group:
         if peer != action.rank:
-            in_place = peer == action.group[0] and fits(new, action.padded, setting.wire)
+            in_place = not inbox and fits(new, action.padded, setting.wire)  # the first or second term
             inbox[peer] = new.view(-1) if in_place else setting.empty(action.padded, setting.wire)
     sends = _outgoing(action, old, setting)
     wait(setting.post(sends, list(inbox.items())))
@@ -76,12 +76,23 @@ def reduce_scatter(action: Action, old: torch.Tensor, new: torch.Tensor, setting
 
 
 def all_reduce(action: Action, old: torch.Tensor, new: torch.Tensor, setting: Setting) -> None:
-    """Each member reduces one share of the tile and hands it round, so that all get the same bits."""
     whole = new.view(-1) if new.device == setting.wire else setting.empty(new.numel(), setting.wire)
-    given, shares = (
-        dict(zip(action.group, flat.tensor_split(len(action.group))))
-        for flat in (packed(old, 0, setting.wire), whole)
-    )
+    reduce = _reduce_in_pair if len(action.group) == 2 else _reduce_in_shares
+    reduce(action, packed(old, 0, setting.wire), whole, setting)
+    if new.device != setting.wire:
+        new.view(-1).copy_(whole)
+
+
+def _reduce_in_pair(action: Action, tile: torch.Tensor, whole: torch.Tensor, setting: Setting) -> None:
+    """Two ranks swap their tiles, which sends the same bytes in one round."""
+    peer = sum(action.group) - action.rank
+    wait(setting.post([(peer, tile)], [(peer, whole)]))
+    setting.combine(action, [whole if member == peer else tile for member in action.group], whole)
+
+
+def _reduce_in_shares(action: Action, tile: torch.Tensor, whole: torch.Tensor, setting: Setting) -> None:
+    """Each member reduces one share of the tile and hands it round."""
+    given, shares = (dict(zip(action.group, flat.tensor_split(len(action.group)))) for flat in (tile, whole))
     mine = shares.pop(action.rank)
     # Terms wait in the shares of the result that are still to come.
     inbox = {
@@ -91,8 +102,6 @@ def all_reduce(action: Action, old: torch.Tensor, new: torch.Tensor, setting: Se
     wait(setting.post([(peer, given[peer]) for peer in shares], list(inbox.items())))
     setting.combine(action, [inbox.get(peer, given[peer]) for peer in action.group], mine)
     wait(setting.post([(peer, mine) for peer in shares], list(shares.items())))
-    if new.device != setting.wire:
-        new.view(-1).copy_(whole)
 
 
 def _own(action: Action, messages: tuple[Message, ...]) -> list[Message]:

@@ -32,7 +32,7 @@ def identity_bits(reduce: str, dtype: torch.dtype) -> int | complex:
 
 
 def combine(terms: Sequence[torch.Tensor], reduce: str, scale: Fraction, out: torch.Tensor) -> None:
-    """Write `scale` times the reduction of `terms`, taken in order, to `out`, which may be the first term."""
+    """Write `scale` times the terms' reduction, in order, to `out`, which may be one of the first two."""
     narrow = out.is_floating_point() and out.itemsize < 4
     rounds_once = out.itemsize == 2 and len(terms) == 2 and scale == 1
     if not (out.dtype in _NO_ARITHMETIC or (narrow and not rounds_once)):

@@ -69,7 +69,7 @@ def _run_actions(
     buffer = None if shard is None else shard.resolve_conj().resolve_neg().view(plain_dtype(setting.dtype))
     moves = [action for action in program if action.op != "reshape"]
     for action in program:
-        old = setting.empty(0) if buffer is None else buffer.reshape(action.old_view or ())
+        old = setting.empty(0) if buffer is None else _shaped(buffer, action.old_view or ())
         # A first split stays a view of the caller's tensor, from which the next step copies what it needs.
         if _takes_one_box(action) and (action.op == "reshape" or (action is moves[0] and len(moves) > 1)):
             new = old[action.sends[0].index]
@@ -78,8 +78,12 @@ def _run_actions(
             runner = native_runner(action, setting) or _REDUCERS.get(action.op, actions.move)
             if action.old_view is not None or action.new_view is not None:
                 runner(action, old, new, setting)
-        buffer = None if action.shape is None else new.reshape(action.shape)
+        buffer = None if action.shape is None else _shaped(new, action.shape)
     return buffer
+
+
+def _shaped(buffer: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    return buffer if buffer.shape == shape else buffer.reshape(shape)
 
 
 def _takes_one_box(action: Action) -> bool:

@@ -17,8 +17,8 @@ def fits(part: torch.Tensor, padded: int, wire: torch.device) -> bool:
 
 
 def packed(part: torch.Tensor, padded: int, wire: torch.device) -> torch.Tensor:
-    if fits(part, padded, wire):
-        return part.view(-1)
+    if part.numel() >= padded and part.device == wire:
+        return part.contiguous().view(-1)
     return pack_into(part.new_empty(max(part.numel(), padded), device=wire), part)
 
 
@@ -35,7 +35,10 @@ def unpadded(flat: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 
 def as_bytes(flat: torch.Tensor) -> torch.Tensor:
     """Bytes are the one dtype that every back end carries."""
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a lone element may have any stride
+    dense = (
+        flat if flat.stride() == (1,) else flat.as_strided(flat.shape, (1,))
+    )  # a lone element's may differ
+    return dense.view(torch.uint8)
 
 
 def post(group: dist.ProcessGroup, sends: Iterable[Parcel], receives: Iterable[Parcel]) -> list[dist.Work]:
@@ -45,7 +48,7 @@ def post(group: dist.ProcessGroup, sends: Iterable[Parcel], receives: Iterable[P
         dist.P2POp(op, as_bytes(flat), peer, group)
         for op, parcels in ((dist.isend, sends), (dist.irecv, receives))
         for peer, flat in parcels
-        if len(flat)
+        if flat.numel()
     ]
     return dist.batch_isend_irecv(batch) if batch else []
 

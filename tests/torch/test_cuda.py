@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from redist import Mesh
 from redist.torch import redistribute
 from tests.torch import test_run
 from tests.torch.pool import Pool
@@ -27,6 +28,10 @@ def test_random_problems(gpu_ranks):
 
 def test_movement_keeps_every_bit_of_every_dtype(gpu_ranks):
     test_run.test_movement_keeps_every_bit_of_every_dtype(gpu_ranks, collectives=False)
+
+
+def test_every_reduction_of_every_dtype(gpu_ranks):
+    test_run.assert_matches_simulator(gpu_ranks, test_run.reduction_cases(Mesh({"a": 2, "b": 2}), "a"))
 
 
 def dtensors_on_the_gpu():

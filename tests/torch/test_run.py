@@ -78,7 +78,7 @@ def assert_matches_simulator(pool, cases, collectives=False):
     answers = pool.run(
         run_cases, [(plan.to_dict(), shards) for plan, shards in cases], collectives, pool.device
     )
-    outcomes = []
+    outcomes, may_round_otherwise = [], collectives or pool.device == "cuda"
     for (plan, shards), by_rank in zip(cases, zip(*answers)):
         got = {rank: shard for rank, (shard, _) in enumerate(by_rank) if shard is not None}
         expected = redist.simulate(plan, shards)
@@ -86,9 +86,11 @@ def assert_matches_simulator(pool, cases, collectives=False):
         for rank, shard in got.items():
             assert shard.shape == expected[rank].shape
             if "mean" in (plan.source.reduce, plan.target.reduce) and (
-                collectives or "complex" in plan.dtype
+                may_round_otherwise or "complex" in plan.dtype
             ):
-                np.testing.assert_allclose(shard, expected[rank], rtol=1e-5, atol=1e-3)
+                tolerance = 1e-5 if shard.itemsize > 2 else 1e-2
+                wide = (array.astype(np.complex128) for array in (shard, expected[rank]))
+                np.testing.assert_allclose(*wide, rtol=tolerance, atol=max(tolerance, 1e-3))
             else:
                 assert shard.tobytes() == expected[rank].tobytes(), f"rank {rank} of\n{plan}"
         assert round(sum(sent for _, sent in by_rank)) == plan.cost.bytes, str(plan)
@@ -168,9 +170,9 @@ def test_movement_keeps_every_bit_of_every_dtype(four_ranks, collectives):
     assert_matches_simulator(four_ranks, cases, collectives)
 
 
-def test_every_reduction_of_every_dtype(six_ranks):
-    mesh, cases, rng = Mesh({"a": 2, "b": 3}), [], np.random.default_rng(0)
-    for dtype, reduce, axes in itertools.product(ITEMSIZE, REDUCTIONS, "ab"):
+def reduction_cases(mesh, pending_axes):
+    cases, rng = [], np.random.default_rng(0)
+    for dtype, reduce, axes in itertools.product(ITEMSIZE, REDUCTIONS, pending_axes):
         source = Layout(mesh, (7,), [None], unreduced=axes, reduce=reduce)
         floats = {rank: rng.normal(size=7).astype(numpy_dtype(dtype)) for rank in mesh.ranks}
         if "complex" in dtype:
@@ -179,6 +181,11 @@ def test_every_reduction_of_every_dtype(six_ranks):
         for target in (Layout(mesh, (7,), [None]), Layout(mesh, (7,), [axes])):
             with contextlib.suppress(redist.RedistError):  # such as a mean of integers
                 cases.append((redist.plan(source, target, dtype=dtype), shards))
+    return cases
+
+
+def test_every_reduction_of_every_dtype(six_ranks):
+    cases = reduction_cases(Mesh({"a": 2, "b": 3}), "ab")
     assert len(cases) > 350
     assert_matches_simulator(six_ranks, cases)
 
