@@ -9,14 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from redist.cost import Cluster, Cost, collective_traffic, pair_traffic
+from redist.cost import Cluster, Cost
 from redist.errors import WrongPlanError
 from redist.layout import Layout
 from redist.simulator.regions import box_text, fault
 from redist.testing.buffers import Buffer, joined, parts, reduced, sliced, tile_of, transposed
 from redist.testing.calls import Call, Group
+from redist.testing.rounds import Rounds
 
 OPERATOR_OF = {
     "all_gather": "concat",
@@ -31,8 +30,8 @@ class Process:
     rank: int
     calls: Sequence[Call]
     history: list[Buffer | None] = field(default_factory=list)  # at the start, and after each call
-    clock: float = 0.0
-    sending_until: float = 0.0
+    round: int = 0  # in which its tile last came from the network
+    sending_until: int = 0  # the last round in which one of its tiles was received
 
     @property
     def step(self) -> int:
@@ -62,7 +61,7 @@ class Process:
 class Letter(NamedTuple):
     buffer: Buffer
     step: int
-    clock: float
+    round: int
 
 
 class Machine:
@@ -81,6 +80,7 @@ class Machine:
         self.arrived: dict[frozenset[int], int] = defaultdict(int)
         self.mail: dict[tuple[int, int], deque[Letter]] = defaultdict(deque)
         self.listening: set[tuple[int, int]] = set()
+        self.rounds = Rounds()
         self.sent = 0
         self.largest = self.peak = source._largest_tile
 
@@ -93,7 +93,7 @@ class Machine:
                 if members:
                     self._finish_collective(members)
         self._check_all_ended()
-        seconds = max(process.clock for process in self.processes.values())
+        seconds = self.rounds.seconds(self.cluster)
         return Cost(seconds, *(count * self.itemsize for count in (self.sent, self.largest, self.peak)))
 
     def _advance(self, process: Process, buffer: Buffer, staged: int = 0) -> None:
@@ -118,7 +118,7 @@ class Machine:
         elif call.op == "slice":
             self._advance(process, _slice(rank, buffer, *call.arguments))
         elif call.op == "send":
-            self.mail[rank, argument].append(Letter(buffer, process.step, process.clock))
+            self.mail[rank, argument].append(Letter(buffer, process.step, process.round))
             if (rank, argument) in self.listening:
                 self.listening.remove((rank, argument))
                 self.ready.append(self.processes[argument])
@@ -136,11 +136,10 @@ class Machine:
             self.listening.add((peer, process.rank))
             return
         letter, sender = self.mail[peer, process.rank].popleft(), self.processes[peer]
+        process.round = max(process.round, letter.round) + 1
         if sender is not process:
-            origin, end, nbytes = np.array([[peer], [process.rank], [letter.buffer.size * self.itemsize]])
-            seconds = self.cluster.seconds(pair_traffic(origin, end, nbytes, self.cluster.domains))
-            process.clock = max(process.clock, letter.clock, sender.sending_until) + seconds
-            sender.sending_until = process.clock
+            self.rounds.add_message(process.round, peer, process.rank, letter.buffer.size * self.itemsize)
+            sender.sending_until = max(sender.sending_until, process.round)
             self.sent += letter.buffer.size
         self._advance(process, letter.buffer)
 
@@ -157,14 +156,11 @@ class Machine:
                 total = reduced(buffers, ranks, self.source.reduce, self.source.shape)
                 results = [total] * count if op == "all_reduce" else parts(total, dims[0], count)
         whole = max(buffers[0].size, results[0].size)
-        traffic = collective_traffic(
-            OPERATOR_OF[op], np.array([ranks]), whole * self.itemsize, self.cluster.domains
-        )
-        seconds = self.cluster.seconds(traffic) if count > 1 else 0.0
-        end = max(max(member.clock, member.sending_until) for member in members) + float(seconds)
+        round_ = 1 + max(max(member.round, member.sending_until) for member in members)
+        self.rounds.add_collective(round_, OPERATOR_OF[op], ranks, whole * self.itemsize)
         self.sent += whole * (count - 1) * (2 if op == "all_reduce" else 1)
         for member, result in zip(members, results):
-            member.clock = end
+            member.round = round_
             self._advance(member, result, whole * {"all_reduce": 0, "all_to_all": 2}.get(op, 1))
 
     def _check_all_ended(self) -> None:

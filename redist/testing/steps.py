@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from redist.cost import Cluster, CostModel, cost_model
-from redist.errors import RedistError, listed, located, one_of, shown
+from redist.errors import RedistError, WrongPlanError, listed, located, one_of, shown
 from redist.layout import Layout
 from redist.layout.mesh import Digit, boundaries, is_chain
 from redist.ops import OPERATORS, AllReduce, Collective, Exchange, Groups, ReduceScatter, Relocate, Step
@@ -48,8 +48,12 @@ def _read_steps(source: Layout, given: Sequence[Any], model: CostModel) -> tuple
         return steps_from_list(source, given, source.shape)
     steps: list[Step] = []
     for number, item in enumerate(given, 1):
-        with located(f"step {number}"):
-            steps.append(_read_step(steps[-1].result if steps else source, item, model))
+        try:
+            with located(f"step {number}"):
+                steps.append(_read_step(steps[-1].result if steps else source, item, model))
+        except WrongPlanError as error:
+            error.step = number
+            raise
     return tuple(steps)
 
 
@@ -67,7 +71,13 @@ def _read_step(before: Layout, item: Any, model: CostModel) -> Step:
             raise RedistError(f"{op} takes no groups or pairs; leave the third item out")
         return kind._load(before, after, {kind._saved_keys[0]: wiring[0]})
     if issubclass(kind, Collective):
-        return kind(before, after, _groups(before, after, reduces=kind in (AllReduce, ReduceScatter)))
+        reduces = kind in (AllReduce, ReduceScatter)
+        if reduces and not before.unreduced:  # groups of one would be worked out, and would pass
+            raise WrongPlanError(
+                f"{op} of {before._map_text()}, which has no unreduced axis: a sum over its copies has "
+                "each term counted twice or more; remove the step, or give its groups as a third item"
+            )
+        return kind(before, after, _groups(before, after, reduces=reduces))
     if kind is Relocate:
         return Relocate(before, after, domains=model.domains if isinstance(model, Cluster) else ())
     return Exchange(before, after, taking_turns(before, after)) if kind is Exchange else kind(before, after)

@@ -178,3 +178,12 @@ def test_bad_input_is_named(changes, message):
 def test_bad_raw_lists_are_named(lists, message):
     with pytest.raises(redist.RedistError, match=message):
         to_programs(lists)
+
+
+def test_a_cheapest_list_across_nodes_costs_what_its_plan_does():
+    shape, ranks = [2, 32, 16, 4, 65536], list(range(5, 13))
+    problem = (([2, 2, 2], [-1, 0, 2, 1, -1], shape), ([2, 2, 2], [0, 2, -1, -1, -1], shape), ranks)
+    ends = [to_layout(end, dev_list=ranks) for end in problem[:2]]
+    report = check_programs(*ends, to_programs(lists_for(problem, cheapest=True)))
+    best = redist.plan(*ends, ops="mindspore", memory_limit=None)
+    assert report.cost.seconds == pytest.approx(best.cost.seconds)

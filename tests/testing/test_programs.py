@@ -8,7 +8,7 @@ import pytest
 
 from redist import Layout, Mesh, RedistError, WrongPlanError, plan
 from redist.cost import load_cluster
-from redist.testing import check_function, check_programs
+from redist.testing import check_function, check_programs, check_steps
 from redist.testing.calls import read_programs
 from redist.testing.machine import Machine
 from redist.testing.patches import side_by_side
@@ -268,3 +268,20 @@ def passes(check, *arguments):
     except WrongPlanError:
         return False
     return True
+
+
+@pytest.mark.parametrize("cluster", ["reference", "h100", "ascend910b", "tpu-v5e"])
+@pytest.mark.parametrize("first", [0, 5, 7])
+def test_groups_that_straddle_nodes_cost_what_they_do_in_a_plan(cluster, first):
+    mesh = Mesh({"a": 2, "b": 2, "c": 2}, range(first, first + 8))
+    source, target = (layout(text, (2, 2, 2, 2**20), mesh) for text in ("[a, b, c, _]", "[b, a, _, _]"))
+    steps = [("concat", "[a, b, _, _]"), ("relocate", "[b, a, _, _]")]
+    programs = {}
+    for rank in mesh.ranks:
+        a, b, c = np.unravel_index(rank - first, mesh.sizes)
+        peer = first + 4 * b + 2 * a + c
+        programs[rank] = [("all_gather", [rank - c, rank - c + 1], 2), ("send", peer), ("receive", peer)]
+    pairs = [[rank, int(calls[1][1])] for rank, calls in programs.items() if calls[1][1] != rank]
+    as_plan = check_steps(source, target, [steps[0], (*steps[1], pairs)], cluster=cluster).cost
+    as_calls = check_programs(source, target, programs, cluster=cluster).cost
+    assert (as_calls.seconds, as_calls.bytes) == (pytest.approx(as_plan.seconds), as_plan.bytes)

@@ -59,6 +59,8 @@ def test_each_operator_finds_its_peers_from_the_layouts(source, op, target):
         ("[dp, tp]", "[dp, _]", [("concat", "[dp, _]", [[0, 1, 2, 3]])], 1, "would hang"),
         ("[dp, tp]", "[_, _]", [("concat", "[dp, _]")], 1, "the target is not reached"),
         ("[dp, tp]", "[tp, dp]", [("concat", "[dp, _]"), ("split", "[tp, dp]")], 2, "rank 2 lacks"),
+        ("[dp, _] sum(tp)", "[dp, _]", [("all_reduce", "[dp, _]")] * 2, 2, "counted twice"),
+        ("[dp, _]", "[dp, _]", [("reduce_scatter", "[dp, _]")], 1, "no unreduced axis"),
     ],
 )
 def test_a_wrong_list_names_its_step(source, target, steps, step, words):
