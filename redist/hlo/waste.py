@@ -100,11 +100,11 @@ class Inspector:
             if box and (plan := self._plan(instruction, result, groups, box)):
                 alone = self.seconds(opcode, groups, result.size * ITEMSIZE[plan.dtype])
                 kind = "gather_then_slice" if opcode == "all-gather" else "all_reduce_then_slice"
-                advice = (
-                    ", ".join(step.op for step in plan.steps if step.op != "reshape") or "keep the operand"
-                )
+                ops = [step.op for step in plan.steps if step.op != "reshape"]
                 saving = share * max(0.0, 1 - plan.cost.seconds / alone)
-                found.append(Finding(kind, index, advice, saving, plan, box.assumed))
+                if saving or ops != [_OPS[opcode], "split"]:  # or else the program is the best plan already
+                    advice = ", ".join(ops) or "keep the operand"
+                    found.append(Finding(kind, index, advice, saving, plan, box.assumed))
         return found
 
     def _plan(self, instruction: Instruction, result: Array, groups: Groups, box: Box) -> Plan | None:

@@ -251,3 +251,13 @@ def test_the_commands(tmp_path, capsys):
     for command in ("audit", "simplify"):
         assert main([command, str(tmp_path / "cut.hlo")]) == 2
         assert "cut.hlo: line " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("rows", "flagged"), [(8, False), (2**22, True)])
+def test_a_collective_and_slice_that_are_the_best_plan_are_not_flagged(rows, flagged):
+    body = f"""p = f32[{rows}] parameter(2)
+        r = f32[{rows}] all-reduce(p), {FOURS}, to_apply=sum
+        ROOT half = f32[{rows // 2}] dynamic-slice(r, at), dynamic_slice_sizes={{{rows // 2}}}"""
+    halves = offset(*[0, 0, rows // 2, rows // 2] * 2)
+    report = hlo.audit(xla.program(PRELUDE + halves + body, "num_partitions=8"), cluster="h100")
+    assert [finding.saving > 0 for finding in findings(report)] == [True] * flagged
