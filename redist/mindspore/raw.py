@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from redist.errors import RedistError, WrongPlanError, listed, located, one_of, shown, whole_number
 from redist.layout import Mesh
+from redist.layout.mesh import read_digits
 from redist.mindspore.operators import Axis, Operator, Reshape, Shape, shape_after
 
 RawOperator = tuple[str, list[int]]
@@ -20,10 +23,7 @@ def position_in(mesh: Mesh, rank: Any) -> int:
 
 
 def index_along(axis: Axis, position: int) -> int:
-    index = 0
-    for stride, size in axis:
-        index = index * size + position // stride % size
-    return index
+    return int(read_digits(np.array(position), axis))
 
 
 def group_along(axis: Axis, mesh: Mesh, position: int) -> list[int]:
