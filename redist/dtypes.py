@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,10 @@ def dtype_name(dtype: Any) -> str:
     """redist's name for a dtype given by name, or as numpy's, JAX's or PyTorch's object."""
     if type(dtype) is str and dtype in ITEMSIZE:
         return dtype
-    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    name = str(dtype).removeprefix("torch.")
+    if isinstance(dtype, type):
+        with suppress(TypeError):  # an abstract type, such as numpy.floating
+            name = np.dtype(dtype).name
     return one_of("dtype", name, ITEMSIZE)
 
 

@@ -14,7 +14,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from redist.errors import RedistError, one_of, whole_number
+from redist.errors import RedistError, located, one_of, shown, whole_number
 from redist.infer.frames import prime_factors
 from redist.layout import Layout
 from redist.layout.checks import checked_shape
@@ -56,6 +56,8 @@ class Sizes(NamedTuple):
 
 
 def _by_name(values: Mapping[Any, Any], names: Sequence[str], what: str) -> dict[str, int]:
+    if not isinstance(values, Mapping):
+        raise RedistError(f"{what}s must map symbols to numbers, not be {shown(values)}")
     least = int(what == "hint")
     return {
         one_of("symbol", str(k), names): whole_number(f"the {what} for {k}", v, least)
@@ -142,7 +144,8 @@ class StandIns:
         self.source, self.target = (
             bind_layout(end, lambda factor: Fraction(math.prod(self._primes[factor]))) for end in self.ends
         )
-        hinted = bind_layout(source, self.sizes.typical())
+        with located(f"at the hints {typical}"):
+            hinted = bind_layout(source, self.sizes.typical())
         self.weight = math.prod(hinted.shape) / (math.prod(self.source.shape) or 1)
 
     def symbolic(self, steps: Sequence[Step]) -> tuple[Step, ...]:

@@ -37,7 +37,7 @@ def located(place: str) -> Iterator[None]:
 
 def shown(value: object) -> str:
     """A user's value, short enough for a one-line message."""
-    text = repr(value)
+    text = " ".join(map(str.strip, repr(value).splitlines()))
     return text if len(text) <= 60 else text[:57] + "..."
 
 
@@ -66,6 +66,8 @@ def listed(what: str, value: Any) -> tuple[Any, ...]:
         return tuple(value)
     if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
         raise RedistError(f"{what} must be a list, not {shown(value)}")
+    if isinstance(value, set | frozenset):
+        raise RedistError(f"{what} must be a list, not a set, whose order differs from process to process")
     return tuple(value)
 
 

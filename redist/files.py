@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from redist.errors import RedistError
+from redist.errors import RedistError, shown
 from redist.text import bytes_text
 
 MAX_FILE_BYTES = 2**30
@@ -35,8 +36,8 @@ def read_text(path: str | os.PathLike[str], *, limit: int = MAX_FILE_BYTES) -> s
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record = dict(pairs)
     if len(record) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"the key {max(record, key=keys.count)!r} appears twice; keep one")
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {shown(key)} appears twice; keep one")
     return record
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Mapping
 from functools import lru_cache
@@ -73,11 +72,11 @@ def clear_caches() -> None:
 
 
 def checked_limit(limit: Any) -> int | str | None:
-    if limit is None or limit == "auto" or (type(limit) is int and limit >= 0):
+    if limit is None or limit == "auto":
         return limit
     if isinstance(limit, str):
         return None if limit.lower() == "none" else parse_size(limit)
-    if isinstance(limit, bool) or not hasattr(limit, "__float__") or not 0 <= limit < math.inf:
+    if isinstance(limit, bool) or not hasattr(limit, "__float__") or not 0 <= limit < 2**80:
         raise RedistError(f"memory_limit must be a number of bytes, None or 'auto', not {shown(limit)}")
     return int(limit)
 

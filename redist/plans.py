@@ -14,7 +14,7 @@ from redist import report, saved
 from redist.cost import Cluster, Cost, CostModel, cost_model, floor_seconds, step_cost, total_cost
 from redist.dtypes import ITEMSIZE
 from redist.dynamic import Sizes, bind_layout, with_layouts
-from redist.errors import RedistError, located, whole_number
+from redist.errors import RedistError, located, shown, whole_number
 from redist.files import read_records
 from redist.infer.space import Space
 from redist.layout import Layout
@@ -91,7 +91,7 @@ class Plan(Value):
     def verify(self) -> None:
         """Prove the plan right, or raise WrongPlanError naming the step, the rank and the region."""
         typical = self._typical
-        verify_steps(typical.source, typical.target, typical.steps)
+        verify_steps(typical.source, typical.target, typical.steps, self.dtype)
 
     def program(self, rank: int) -> tuple[Action, ...]:
         """What one rank does, step by step: what the simulator and the back ends run."""
@@ -102,6 +102,8 @@ class Plan(Value):
         """A dynamic plan at real sizes, given by symbol or by name. Nothing is searched again."""
         if self._sizes is None:
             raise RedistError("the plan has no symbols to bind; its shape is already fixed")
+        if not isinstance(sizes or {}, Mapping):
+            raise RedistError(f"give sizes by name, as in bind(seq=4096), not {shown(sizes)}")
         return self._bound(self._sizes.exact({**(sizes or {}), **more_sizes}, self._layouts))
 
     @property

@@ -70,6 +70,42 @@ def test_an_impossible_limit_names_one_that_works():
         assert plan.cost.tile_bytes == needed == (8 if "ops" in options else 4)
 
 
+@pytest.mark.parametrize(
+    ("source", "target", "options"),
+    [
+        ("a*b, _ of (50257, 4096) on a=16, b=4", "b, _", {}),
+        ("a, b of (50257, 4096) on a=16, b=4", "b, a on a=4, b=4, c=4", {}),
+        ("a*c, _ of (384, 24) on a=2, b=3, c=4", "b, a", {"cluster": "pcie"}),
+        ("_, b, c of (192, 48, 24) on a=4, b=3, c=4", "_, a, b", {"ops": "portable"}),
+        ("a*b, c, d of (64, 64, 8) on a=4, b=8, c=8, d=2", "d*a, b*c of (512, 64)", {"ops": "portable"}),
+        ("a*b of (131072) on a=16, b=8", "b*a", {"ops": "mindspore"}),
+    ],
+)
+def test_hard_searches_keep_to_the_ends_tile(source, target, options):
+    source = Layout.parse(source)
+    plan = redist.plan(source, Layout.parse(target, mesh=source.mesh, shape=source.shape), **options)
+    plan.verify()
+    assert "no plan found keeps" not in str(plan)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "ops"),
+    [
+        ("b, a*c of (24577, 384) on a=2, b=3, c=4", "c*a, b on a=2, b=3, c=4 ranks(24..47)", "portable"),
+        ("a of (8) on a=4", "b on b=2", "mindspore"),
+    ],
+)
+def test_other_ranks_are_reached_where_the_operators_can(source, target, ops):
+    source = Layout.parse(source)
+    redist.plan(source, Layout.parse(target, shape=source.shape), ops=ops).verify()
+
+
+@pytest.mark.parametrize(("shape", "rest"), [("50257, 4096", ", _"), ("205852673", "")])
+def test_an_uneven_sum_is_scattered_rather_than_all_reduced(shape, rest):
+    ends = layouts(f"tp{rest} sum(dp)", f"tp*dp{rest}", shape=shape, mesh="dp=8, tp=8")
+    assert "all_reduce" not in operators(redist.plan(*ends, cluster="reference"))
+
+
 def test_auto_says_when_it_had_to_give_way():
     plan = redist.plan(*layouts("a, b", "b, a", shape="2, 2", mesh="a=2, b=2"), ops="mindspore")
     assert "no plan found keeps to the ends' tile" in str(plan)
@@ -118,6 +154,9 @@ def test_idle_links_help_a_large_transfer():
     [
         (layouts("dp, _") + layouts("dp, _", shape="4096, 2"), {}, "must be layouts of one tensor"),
         (SWAP, {"dtype": "bf16"}, "unknown dtype 'bf16'"),
+        (SWAP, {"dtype": np.floating}, "unknown dtype"),
+        (SWAP, {"hints": [1]}, "hints must map symbols"),
+        (SWAP, {"memory_limit": 10**400}, "memory_limit must be"),
         (SWAP, {"ops": "any"}, "unknown operator set"),
         (SWAP, {"memory_limit": -1}, "memory_limit must be"),
         (SWAP, {"memory_limit": "lots"}, "cannot read the size"),

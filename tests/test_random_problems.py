@@ -41,7 +41,7 @@ def check_problem(problem, seed):
         plan = redist.plan(source, target, ops=ops, memory_limit=limit, **options)
     except redist.RedistError as error:
         assert ops != "all" and "operator" in str(error)
-        assert set(source.mesh.ranks) != set(target.mesh.ranks)
+        assert not set(source.mesh.ranks) >= set(target.mesh.ranks)
         assert ops == "mindspore" or target.mesh.size > source.mesh.size
         return
     assert {step.op for step in plan.steps} <= OPERATOR_SETS[ops]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from redist.infer.rules import infer_moves
 from redist.layout import Layout, Mesh
@@ -10,29 +11,49 @@ from redist.layout.blocks import PLAIN
 from redist.layout.layout import unchecked_layout
 from redist.layout.mesh import boundaries, factored, is_chain
 from redist.layout.tiles import matching_dimensions
-from redist.ops import AllReduce, Concat, Exchange, Fill, Groups, Permute, Reshape, Scale, Split, Step
+from redist.ops import (
+    AllReduce,
+    Concat,
+    Exchange,
+    Fill,
+    Groups,
+    Permute,
+    Relocate,
+    Reshape,
+    Scale,
+    Split,
+    Step,
+)
+from redist.ops.transfers import taking_turns
 
 
 def can_stay_pending(source: Layout, target: Layout) -> bool:
     return source.reduce == target.reduce or {source.reduce, target.reduce} == {"sum", "mean"}
 
 
-def greedy_steps(source: Layout, target: Layout) -> list[Step]:
+def greedy_steps(source: Layout, target: Layout, *, exchange: bool | None = None) -> list[Step]:
+    """With `exchange`, one exchange does all the moving; by default, only if the ranks differ.
+
+    Without it, the target may have no more ranks than the source.
+    """
     if 0 in source.shape:
         return [Reshape(source, target)]
     start, end = source, target
     if source.mesh != target.mesh:
         start, end = _on_one_mesh(source, target) or (source, target)
     one_mesh = start.mesh == end.mesh
+    if exchange is None:
+        exchange = not one_mesh and {*start.mesh._order} != {*end.mesh._order}
     walk = _Walk(source, start)
     staying = end.unreduced if one_mesh and start.unreduced and can_stay_pending(start, end) else ()
     walk.all_reduce([axis for axis in start.unreduced if axis not in staying])
-    if one_mesh and start.shape == end.shape and start._all_even and end._all_even:
+    if exchange:
+        after = _pending(end, walk.now.unreduced, walk.now.reduce)
+        walk.take(Exchange, after, senders=taking_turns(walk.now, after))
+    elif one_mesh and start.shape == end.shape and start._all_even and end._all_even:
         walk.follow_rules(end.tensor_map)
-    elif {*start.mesh._order} == {*end.mesh._order}:
-        walk.gather_and_split(end, one_mesh)
     else:
-        walk.take(Exchange, _pending(end, (), "sum"))
+        walk.gather_and_split(end, one_mesh)
     return walk.finish(end, target)
 
 
@@ -78,22 +99,22 @@ class _Walk:
         self.steps: list[Step] = []
         self.last, self.now = source, start
 
-    def take(self, kind: type[Step], result: Layout, over: Sequence[str] = ()) -> None:
+    def take(self, kind: type[Step], result: Layout, **wiring: Any) -> None:
         if kind is Split and self.steps and type(self.steps[-1]) is Split:
             self.last = self.steps.pop().source
-        mesh = self.now.mesh
-        groups = [Groups(mesh, tuple([mesh._digits[axis] for axis in over]))] if over else []
-        self.steps.append(kind(self.last, result, *groups))
+        self.steps.append(kind(self.last, result, **wiring))
         self.last = self.now = result
 
+    def along(self, axes: Sequence[str]) -> Groups:
+        mesh = self.now.mesh
+        return Groups(mesh, tuple([mesh._digits[axis] for axis in axes]))
+
     def all_reduce(self, axes: Sequence[str]) -> None:
-        now = self.now
-        if axes and now._count(axes) > 1:
-            self.take(
-                AllReduce, _pending(now, tuple([a for a in now.unreduced if a not in axes]), now.reduce), axes
-            )
-        elif axes:
-            self.now = _pending(now, tuple([a for a in now.unreduced if a not in axes]), now.reduce)
+        if axes:
+            now = self.now
+            self.now = _pending(now, tuple([axis for axis in now.unreduced if axis not in axes]), now.reduce)
+            if now._count(axes) > 1:
+                self.take(AllReduce, self.now, groups=self.along(axes))
 
     def follow_rules(self, goal: Sequence[tuple[str, ...]]) -> None:
         now, mesh = self.now, self.now.mesh
@@ -118,7 +139,7 @@ class _Walk:
             if leaves is None:
                 self.take(Split, result)
             else:
-                self.take(Concat if arrives is None else Permute, result, (axis,))
+                self.take(Concat if arrives is None else Permute, result, groups=self.along([axis]))
 
     def gather_and_split(self, end: Layout, one_mesh: bool) -> None:
         """Gather each dimension that is not cut as in `end`, reshape, and split."""
@@ -132,11 +153,17 @@ class _Walk:
         for dim, axes in enumerate(start.tensor_map):
             if dim not in same and start._count(axes) > 1:
                 kept.remove(dim)
-                self.take(Concat, _keeping(start, kept), axes)
+                self.take(Concat, _keeping(start, kept), groups=self.along(axes))
         end = _pending(end, start.unreduced, start.reduce)
+        ranks, wanting = {*start.mesh._order}, {*end.mesh._order}
+        if not wanting <= ranks:
+            self.take(Relocate, unchecked_layout(end.mesh, start.shape, ((),) * len(start.shape), ()))
         if start.shape != end.shape:
             self.take(Reshape, _keeping(end, same.values()))
-        if any(dim not in same.values() and end._count(axes) > 1 for dim, axes in enumerate(end.tensor_map)):
+        cut = any(
+            dim not in same.values() and end._count(axes) > 1 for dim, axes in enumerate(end.tensor_map)
+        )
+        if cut or wanting < ranks:
             self.take(Split, end)
 
     def finish(self, end: Layout, target: Layout) -> list[Step]:

@@ -7,80 +7,15 @@ places are bit masks.
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import numpy as np
-
+from redist.infer.spans import Dimension, EvenSpan, UnevenSpan
 from redist.layout import Layout
-from redist.layout.blocks import PLAIN, Blocks, Cut, Segment
-from redist.layout.mesh import is_chain
 from redist.layout.tiles import matching_dimensions
-
-
-class Dimension(NamedTuple):
-    """A dimension of a view, with the places that cut it, major first."""
-
-    length: int
-    places: tuple[int, ...] = ()
-    cut: Cut = PLAIN
-
-
-class EvenSpan:
-    """Neighbouring dimensions, flattened, that both ends cut evenly.
-
-    A place of `size` parts cuts the span after it has been cut into `above` parts.
-    """
-
-    def __init__(self, length: int, reshaped: bool) -> None:
-        self.length, self.reshaped = length, reshaped
-        self.places: dict[tuple[int, int], int] = {}  # by (above, size)
-        self.mask = 0
-
-    def runs(self, mask: int) -> list[tuple[int, int, tuple[int, ...]]]:
-        """The unbroken runs of places in a mask: where each begins and ends, and its places."""
-        runs: list[tuple[int, int, tuple[int, ...]]] = []
-        for (above, size), place in sorted(item for item in self.places.items() if mask >> item[1] & 1):
-            begin, _, places = runs.pop() if runs and runs[-1][1] == above else (above, 0, ())
-            runs.append((begin, above * size, (*places, place)))
-        return runs
-
-    def gaps(self, mask: int, bottom: int) -> list[tuple[int, int]]:
-        """Where each stretch that a mask leaves uncut begins and ends, down to `bottom`."""
-        edges = [1, *(edge for begin, end, _ in self.runs(mask) for edge in (begin, end)), bottom]
-        return list(zip(edges[::2], edges[1::2]))
-
-    def view(self, mask: int, other: int) -> list[Dimension] | None:
-        """Dimensions that start with each run of both masks; None if they must agree and cannot."""
-        edges = {1, self.length} | {begin for m in (mask, other) for begin, _, _ in self.runs(m)}
-        for m in (mask, other):
-            if not is_chain(
-                edges.union(*({a, a * n} for (a, n), place in self.places.items() if m >> place & 1))
-            ):
-                return self.view(mask, mask) if self.reshaped else None
-        held = sorted(item for item in self.places.items() if mask >> item[1] & 1)
-        return [
-            Dimension(high // low, tuple([place for (above, _), place in held if low <= above < high]))
-            for low, high in itertools.pairwise(sorted(edges))
-        ] or [Dimension(1)]
-
-
-class UnevenSpan:
-    """Neighbouring dimensions that some end cuts unevenly. Only the ways listed in `forms` exist."""
-
-    def __init__(self, length: int) -> None:
-        self.forms = {0: [Dimension(length)]}
-        self.largest = {0: length}
-        self.mask = 0
-        self.shares_heads = False
-
-    def view(self, mask: int, other: int) -> list[Dimension]:
-        if mask & self.mask:
-            return self.forms[mask & self.mask]
-        return [Dimension(dimension.length) for dimension in self.forms[other & self.mask]]
 
 
 class Places:
@@ -95,12 +30,15 @@ class Places:
         self.spans: list[EvenSpan | UnevenSpan] = []
         self.ends: list[list[list[int]]] = [[[] for _ in layout.shape] for layout in layouts]
         self.spare: list[int] = []
+        self._needed = needed
+        self._finer: list[int] = []
         self.elements = math.prod(layouts[0].shape)
         for runs in matching_dimensions(layouts[0].shape, layouts[1].shape):
             even = all(layout._is_even(dim) for layout, run in zip(layouts, runs) for dim in run)
             self.spans.append((self._even_span if even else self._uneven_span)(layouts, runs, primes))
         self.uneven = [span for span in self.spans if isinstance(span, UnevenSpan)]
-        self._add_spares(needed.copy())
+        self._add_spares(needed)
+        self.spare += self._finer
         self.interchangeable = sum(1 << place for place, clash in enumerate(self.clashes) if not clash)
         self.uneven_mask = sum(span.mask for span in self.uneven)
         self.interchangeable &= ~self.uneven_mask
@@ -143,39 +81,21 @@ class Places:
     def _uneven_span(
         self, layouts: Sequence[Layout], runs: Sequence[range], primes: Sequence[Sequence[Sequence[int]]]
     ) -> UnevenSpan:
-        """Each end's cut, and its coarser forms; the ends share places as long as their cut points agree."""
-        span = UnevenSpan(math.prod([layouts[0].shape[dim] for dim in runs[0]]))
-        span.shares_heads = any(
-            end._blocks[dim].shares_heads for end, run in zip(layouts, runs) for dim in run
-        )
-        known: dict[tuple[object, ...], int] = {}
+        span = UnevenSpan(math.prod([layouts[0].shape[dim] for dim in runs[0]]), self._new_place)
+        shares_heads = any(end._blocks[dim].shares_heads for end, run in zip(layouts, runs) for dim in run)
         for end, (layout, run) in enumerate(zip(layouts, runs)):
-            whole = span.shares_heads or any(len(run) != 1 for run in runs)
-            form, largest, mask = (
-                [Dimension(layout.shape[dim]) for dim in run],
-                [layout.shape[dim] for dim in run],
-                0,
-            )
-            for at, dim in enumerate(run):
-                sizes, places = tuple(primes[end][dim]), self.ends[end][dim]
-                for depth in range(1, len(sizes) + 1):
-                    blocks, cut = _coarser(layout, dim, math.prod(sizes if whole else sizes[:depth]))
-                    key = (
-                        mask,
-                        sizes if whole else sizes[:depth],
-                        cut,
-                        len(run) != 1 and end,
-                        len(runs[1 - end]) != 1 and end,
-                    )
-                    if key not in known:
-                        known[key] = self._new_place(span, sizes[depth - 1])
-                    places.append(known[key])
-                    mask |= 1 << known[key]
-                    form[at], largest[at] = Dimension(layout.shape[dim], tuple(places), cut), blocks.largest
-                    if not whole:
-                        span.forms[mask], span.largest[mask] = list(form), math.prod(largest)
-            if mask:
-                span.forms[mask], span.largest[mask] = form, math.prod(largest)
+            if shares_heads or any(len(run) != 1 for run in runs):
+                self.ends[end][run.start : run.stop] = span.add_whole(layout, run, primes[end])
+                continue
+            own = primes[end][run[0]]
+            # Only a reduction has a use for finer cuts of the source.
+            finer = sorted((self._needed - Counter(own)).elements()) if layout.unreduced and not end else []
+            chain = span.add_chain(layout, run[0], own, finer)
+            self.ends[end][run[0]] = chain[: len(own)]
+            self._finer += chain[len(own) :]
+        for place in (place for place in range(len(self.sizes)) if span.mask >> place & 1):
+            beside = functools.reduce(operator.or_, (form for form in span.forms if form >> place & 1))
+            self.clashes[place] = span.mask & ~beside
         return span
 
     def _add_spares(self, needed: Counter[int]) -> None:
@@ -257,25 +177,11 @@ class Places:
                 if isinstance(span, EvenSpan):
                     runs += [places for _, _, places in span.runs(mask)]
                 else:
-                    held = (
-                        tuple(p for p in places if (mask & span.mask) >> p & 1)
-                        for end in self.ends
-                        for places in end
+                    held = mask & span.mask
+                    chains = (
+                        d.places for form, view in span.forms.items() for d in view if form & held == held
                     )
-                    runs += filter(None, dict.fromkeys(held))
+                    runs += filter(
+                        None, dict.fromkeys(tuple(p for p in chain if held >> p & 1) for chain in chains)
+                    )
         return runs
-
-
-def _coarser(layout: Layout, dim: int, count: int) -> tuple[Blocks, Cut]:
-    """A dimension with its blocks joined into `count`, and a cut that says so whatever the axes and rule."""
-    fine = layout._blocks[dim]
-    step = fine.count // count
-    blocks = Blocks(fine.length, fine.start[::step], fine.stop[step - 1 :: step])
-    segments = tuple(
-        Segment(size, heads if heads and heads < count else None) for size, heads in layout._cut(dim).segments
-    )
-    columns = [at for at, (_, heads) in enumerate(segments or [Segment(fine.length)]) if not heads]
-    points = np.ravel(blocks.start[1:, columns].T).tolist()
-    if not segments and points == [min(k * -(-fine.length // count), fine.length) for k in range(1, count)]:
-        return blocks, PLAIN
-    return blocks, Cut(tuple(points), 1, segments)

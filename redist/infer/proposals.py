@@ -33,15 +33,15 @@ class Proposals:
         self.unwanted = [place for place in self.slots if place >= 0 and not goal.held >> place & 1]
         unused = (*space.places.spare, *space.start.slots)
         self.spare = [place for place in unused if place >= 0 and not (held | goal.held) >> place & 1]
+        # These may give the same tiles as other places do: 2 parts, then 3, are 3 parts, then 2.
+        self.clashing = [place for place in self.spare if space.places.clashes[place]]
         astray = [atom for atom, slot in enumerate(self.slots) if slot != self.goal[atom]]
         self.unreduced = [atom for atom in astray if self.slots[atom] == PENDING]
         self.misplaced = [atom for atom in astray if self.slots[atom] >= 0]
         self.free = [atom for atom, slot in enumerate(self.slots) if slot == FREE]
 
     def states(self, ops: Collection[str]) -> Iterator[State]:
-        exchange = (
-            "exchange" in ops
-        )  # does in one step what would take several, so fewer small moves are tried
+        exchange = "exchange" in ops
         ready = [atom for atom in self.free if self.goal[atom] in self.wanted]
         if ready and (state := self._placed(ready, [])) and self.space.places.tile(state.held):
             yield state
@@ -51,8 +51,7 @@ class Proposals:
         unreduced = self._by_need(self.unreduced)
         yield from self._parked(unreduced)
         yield from self._freed(reversed(unreduced))
-        if unreduced or not exchange:
-            yield from self._parked(self._by_need(self.free))
+        yield from self._parked(self._by_need(self.free))
         if not exchange and (state := self.space.in_last_frame(self.state)):
             yield state
         # Uneven places can only be taken and left in their order, as all places must for MindSpore.
@@ -108,10 +107,15 @@ class Proposals:
     def _parked(self, atoms: Iterable[int]) -> Iterator[State]:
         """Some of the atoms on new places: a split, a permute or a reduce-scatter."""
         pools = [self.wanted + self.spare, self.spare + self.wanted] if self.wanted else [self.spare]
-        if clashing := [place for place in self.spare if self.space.places.clashes[place]]:
-            pools.append(clashing + self.wanted + self.spare)  # may give the goal's tiles, in other places
+        if self.clashing:
+            pools.append(self.clashing + self.wanted + self.spare)
         for movers in filter(None, _subsets(self.frame, atoms)):
             yield from filter(None, (self._placed(movers, pool) for pool in pools))
+            if (
+                self.space.places.uneven_mask
+            ):  # an uneven goal may be out of reach until those above it are held
+                slots = [FREE if atom in movers else slot for atom, slot in enumerate(self.slots)]
+                yield from filter(None, [self._assigned(self.state.side, slots, movers, self.spare)])
 
     def _freed(self, atoms: Iterable[int]) -> Iterator[State]:
         """Some of the atoms set free: a concat or an all-reduce."""
@@ -177,6 +181,8 @@ class Proposals:
         keeps = [slot in self.unwanted and not space.places.clashes[slot] & goal.held for slot in now]
         loose = sorted((a for a, slot in enumerate(base) if slot == FREE), key=lambda a: not keeps[a])
         pools = [self.unwanted + self.spare, self.spare + self.unwanted] if self.unwanted else [self.spare]
+        if self.clashing:
+            pools.append(self.clashing + self.unwanted + self.spare)
         for holders in _subsets(space.frames[-1], loose):
             slots = [now[a] if a in holders and keeps[a] else slot for a, slot in enumerate(base)]
             rest = [atom for atom in holders if not keeps[atom]]

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from redist.infer.frames import Frame, atoms_of
 from redist.infer.greedy import can_stay_pending
-from redist.infer.places import Dimension, Places
+from redist.infer.places import Places
+from redist.infer.spans import Dimension
 from redist.layout import Layout
 from redist.layout.layout import unchecked_layout
 from redist.layout.mesh import boundaries, factored

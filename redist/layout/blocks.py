@@ -13,7 +13,7 @@ import numpy as np
 from redist.errors import RedistError
 
 UNEVEN_RULES = ("ceil", "nested", "balanced")
-MAX_INTERVALS = 2**24
+MAX_INTERVALS = 2**22
 
 
 class Segment(NamedTuple):

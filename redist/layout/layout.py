@@ -66,7 +66,9 @@ class Layout(Value):
                 f"tensor_map has {len(entries)} entries, but the shape has {len(sizes)} dimensions; "
                 "give one entry for each, empty where it is not cut"
             )
-        pending = axis_names("unreduced", unreduced)
+        pending = axis_names(
+            "unreduced", list(unreduced) if type(unreduced) in (set, frozenset) else unreduced
+        )
         check_axes(mesh, entries, pending)
         one_of("reduce", reduce, REDUCTIONS)
         one_of("uneven rule", uneven, UNEVEN_RULES)

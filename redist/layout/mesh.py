@@ -103,9 +103,11 @@ class Mesh(Value):
 
 
 def _rank_order(ranks: Iterable[int], count: int) -> Sequence[int]:
-    given = ranks if isinstance(ranks, range) else listed("ranks", ranks)
+    given = listed("ranks", ranks[: count + 1] if isinstance(ranks, range) else ranks)
     if len(given) != count:
-        raise RedistError(f"ranks lists {len(given)} ranks, but the mesh has {count} devices")
+        raise RedistError(
+            f"ranks must list one rank for each of the mesh's {count} devices, not {shown(ranks)}"
+        )
     order = tuple(whole_number("a rank", rank) for rank in given)
     if max(order) > MAX_RANK:
         raise RedistError(f"a rank is over the limit of {MAX_RANK:,}")

@@ -19,13 +19,14 @@ def expand(first: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 class Links:
-    """Which old blocks supply which new blocks of one dimension. Each new index has one supplier.
+    """Which old blocks supply which new blocks of one dimension. Each new index has one supplier,
+    unless `every_copy` asks for all the blocks that hold its head.
 
     A link is a pair of blocks with `count` indices in common; links are sorted by new block, then old.
     A span is one interval of a link.
     """
 
-    def __init__(self, old: Blocks, new: Blocks) -> None:
+    def __init__(self, old: Blocks, new: Blocks, every_copy: bool) -> None:
         self.old_count = old.count
         held = np.flatnonzero(old.stop > old.start)
         held = held[np.argsort(old.start.ravel()[held], kind="stable")]
@@ -38,12 +39,16 @@ class Links:
         low, high = new.start.ravel()[wanted], new.stop.ravel()[wanted]
         first = np.searchsorted(stops, low, side="right")
         met, row = expand(first, np.searchsorted(starts, high) - first)
+        after_last_copy = np.append(first_copy[1:], len(held))
+        if every_copy:
+            copy, again = expand(first_copy[met], (after_last_copy - first_copy)[met])
+            met, row = met[again], row[again]
         new_block = wanted[row] // new.start.shape[1]
-
-        # Of the blocks that hold one head, take the one at the same relative place: often the rank's own.
-        copies = interval * old.count + held // old.start.shape[1]
-        nearest = np.searchsorted(copies, met * old.count + new_block * old.count // new.count)
-        supplier = held[np.minimum(nearest, np.append(first_copy[1:], len(held))[met] - 1)]
+        if not every_copy:  # the one at the same relative place, which is often the rank's own
+            copies = interval * old.count + held // old.start.shape[1]
+            nearest = np.searchsorted(copies, met * old.count + new_block * old.count // new.count)
+            copy = np.minimum(nearest, after_last_copy[met] - 1)
+        supplier = held[copy]
 
         key = new_block * old.count + supplier // old.start.shape[1]
         order = np.argsort(key, kind="stable")
@@ -71,17 +76,20 @@ class Links:
         return np.append(self.count, 0)[self.find(old, new)]
 
 
-links_between = lru_cache(maxsize=256)(Links)
+links_between = lru_cache(maxsize=64)(Links)
 
 
 class Overlap:
     """Two layouts of one tensor, under a view that both shapes flatten to."""
 
-    def __init__(self, before: Layout, after: Layout) -> None:
+    def __init__(self, before: Layout, after: Layout, every_copy: bool = False) -> None:
         runs = matching_dimensions(before.shape, after.shape)
         self.old = Tiles(before, [run for run, _ in runs])
         self.new = Tiles(after, [run for _, run in runs])
-        self.links = [links_between(old, new) for old, new in zip(self.old.blocks, self.new.blocks)]
+        self.links = [
+            links_between(old, new, every_copy and old.shares_heads)
+            for old, new in zip(self.old.blocks, self.new.blocks)
+        ]
 
     @cached_property
     def own(self) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -52,6 +53,9 @@ def layout_from_dict(record: Any, shape: Any) -> Layout:
     options = {key: record[key] for key in _OPTIONS if key in record}
     for key in _BY_DIMENSION:
         if isinstance(options.get(key), Mapping):  # JSON keys are always text
-            options[key] = {int(d) if str(d).isdecimal() else d: value for d, value in options[key].items()}
+            options[key] = {
+                int(d) if re.fullmatch("[0-9]{1,9}", str(d)) else d: value
+                for d, value in options[key].items()
+            }
     mesh = Mesh(dict(zip(names, sizes)), record.get("ranks"))
     return Layout(mesh, record.get("shape", shape), record["tensor_map"], **options)

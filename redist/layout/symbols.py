@@ -9,7 +9,7 @@ from typing import Any
 from redist.errors import RedistError, shown, whole_number
 
 MAX_EXPRESSION_LENGTH = 200
-MAX_DEGREE = 16
+MAX_TERMS = 32  # when multiplied out
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 
 
@@ -23,17 +23,34 @@ def as_size(value: Any) -> Any:
     try:
         if len(text) > MAX_EXPRESSION_LENGTH:
             raise ValueError
-        size = _evaluate(ast.parse(text, mode="eval").body)  # sympify would run the text as code
+        tree = ast.parse(text, mode="eval").body  # sympify would run the text as code
+        if _terms(tree) > MAX_TERMS:
+            raise ValueError
+        size = _evaluate(tree)
         if not size.free_symbols:
             return whole_number("a dimension's size", size)
-        if size.is_polynomial() and size.as_poly().total_degree() <= MAX_DEGREE:
-            return size.factor()
+        if size.is_polynomial() and len(str(size := size.factor())) <= MAX_EXPRESSION_LENGTH:
+            return size
     except (SyntaxError, ValueError):
         pass
     raise RedistError(
-        f"cannot use {shown(value)} as a size; give a whole number, or sums and products of names and "
-        "numbers, such as 2*batch*(seq + 1)"
+        f"cannot use {shown(value)} as a size; give a whole number, or a short sum or product of names "
+        "and numbers, such as 2*batch*(seq + 1)"
     )
+
+
+def _terms(node: ast.expr) -> int:
+    """At most how many terms an expression multiplies out to."""
+    match node:
+        case ast.BinOp(left, ast.Pow(), ast.Constant(int(power))):
+            return min(_terms(left), MAX_TERMS + 1) ** min(power, 8)
+        case ast.BinOp(left, ast.Add() | ast.Sub(), right):
+            return _terms(left) + _terms(right)
+        case ast.BinOp(left, _, right):
+            return _terms(left) * _terms(right)
+        case ast.UnaryOp(_, operand):
+            return _terms(operand)
+    return 1
 
 
 def _evaluate(node: ast.expr) -> Any:

@@ -31,6 +31,7 @@ class Fill(Split):
     """Starts a pending reduction: a rank keeps what it holds, amid the reduction's identity."""
 
     op = "fill"
+    _every_copy = False
 
     def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
         if new is None:

@@ -23,6 +23,7 @@ class Step(Value):
 
     op: ClassVar[str]
     _saved_keys: ClassVar[tuple[str, ...]] = ()
+    _every_copy = True  # whether all the blocks that hold a head supply it, or only one
     source: Layout
     result: Layout
 
@@ -47,7 +48,7 @@ class Step(Value):
 
     @property
     def _overlap(self) -> Overlap:
-        return overlap_between(self.source, self.result)
+        return overlap_between(self.source, self.result, self._every_copy and bool(self.source._cuts))
 
     def _saved(self) -> dict[str, Any]:
         """Who talks to whom, as JSON."""

@@ -153,7 +153,9 @@ class Exchange(PointToPoint):
         senders: tuple[Digit, ...] = (),
         transfers: Transfers | None = None,
     ) -> None:
-        super().__init__(source, result, _senders=senders, _transfers=transfers)
+        super().__init__(
+            source, result, _senders=senders, _transfers=transfers, _every_copy=transfers is not None
+        )
 
     def _chosen_copy(self, new: np.ndarray) -> np.ndarray:
         return read_digits(new, self._senders) % self._overlap.old.copies
@@ -236,6 +238,18 @@ class Exchange(PointToPoint):
         ):
             return by_rule
         return cls(source, result, transfers=transfers)
+
+
+def taking_turns(before: Layout, after: Layout) -> tuple[Digit, ...]:
+    """A rule under which ranks that want the same old tiles ask different copies."""
+    cut = sorted(
+        (after._count(axes[:at]) >= before._count(before.tensor_map[dim]), at, axis)
+        for dim, axes in enumerate(after.tensor_map if before.shape == after.shape else ())
+        for at, axis in enumerate(axes)
+    )
+    order = [axis for *_, axis in cut]
+    order += [axis for axis in after.mesh.names if axis not in order and axis not in after.unreduced]
+    return tuple(after.mesh._digits[axis] for axis in order)
 
 
 _TRANSFER_KEYS = ("from", "to", "start", "shape")

@@ -14,9 +14,10 @@ from functools import singledispatch
 
 import numpy as np
 
-from redist.errors import WrongPlanError
+from redist.dtypes import check_reduction
+from redist.errors import RedistError, WrongPlanError
 from redist.layout import Layout
-from redist.layout.overlap import Overlap, expand, overlap_between
+from redist.layout.overlap import Overlap, expand
 from redist.layout.tiles import Tiles, same_even_tiles
 from redist.ops import (
     AllReduce,
@@ -35,10 +36,12 @@ from redist.ops import (
 from redist.simulator.regions import box_text, check_supplied, fault, tile_text
 
 
-def verify_steps(source: Layout, target: Layout, steps: Sequence[Step]) -> None:
+def verify_steps(source: Layout, target: Layout, steps: Sequence[Step], dtype: str) -> None:
     """Raise WrongPlanError unless the steps turn `source` into `target`."""
     for number, step in enumerate(steps, 1):
         with _at(number, f"step {number} ({step.op})"):
+            if step.result.unreduced:
+                check_reduction(step.result.reduce, dtype)
             _check_step(step)
     last = steps[-1].result if steps else source
     if last != target:
@@ -51,8 +54,8 @@ def verify_steps(source: Layout, target: Layout, steps: Sequence[Step]) -> None:
 def _at(step: int | None, place: str) -> Iterator[None]:
     try:
         yield
-    except WrongPlanError as error:
-        raise WrongPlanError(f"{place}: {error}", step=step, rank=error.rank) from None
+    except RedistError as error:
+        raise WrongPlanError(f"{place}: {error}", step=step, rank=getattr(error, "rank", None)) from None
 
 
 def _check_same_buffers(last: Layout, target: Layout) -> None:
@@ -83,7 +86,9 @@ def _check_step(step: Step) -> None:
         if before._terms > after._terms:
             lost = before._terms - after._terms
             raise fault(rank, f"is missing terms in {tile}: {lost} of the {before._terms} are never reduced")
-        raise fault(rank, f"has a term of {tile} counted twice: {before._terms} are read as {after._terms}")
+        raise fault(
+            rank, f"has a term of {tile} counted twice: the terms go from {before._terms} to {after._terms}"
+        )
     _check(step)
 
 
@@ -104,7 +109,7 @@ def _check_reshape(step: Reshape) -> None:
         raise WrongPlanError(f"no factor turns a pending {before.reduce} into a pending {after.reduce}")
     if same_even_tiles(before, after):
         return
-    overlap = overlap_between(before, after)
+    overlap = step._overlap
     _check_taken_from(overlap, overlap.own)
     _check_whole_tiles(overlap, overlap.own)
 
@@ -136,7 +141,7 @@ def _check_collective(step: Collective) -> None:
     if isinstance(step, AllReduce | ReduceScatter):
         _check_reduction(overlap, old, new)
         if isinstance(step, AllReduce):
-            _check_whole_tiles(overlap, overlap.own)
+            _check_whole_tiles(overlap, overlap.own, empty_too=True)
         return
     for row in np.flatnonzero(~_surely_supplied(overlap, old, new)):
         for position in new[row]:
@@ -277,9 +282,11 @@ def _check_taken_from(overlap: Overlap, supplier: np.ndarray) -> None:
     _check_terms(overlap, overlap.old.term[supplier])
 
 
-def _check_whole_tiles(overlap: Overlap, supplier: np.ndarray) -> None:
+def _check_whole_tiles(overlap: Overlap, supplier: np.ndarray, *, empty_too: bool = False) -> None:
     old, new = overlap.old, overlap.new
-    for position in np.flatnonzero((new.elements > 0) & (old.elements[supplier] != new.elements)):
+    for position in np.flatnonzero(
+        ((new.elements > 0) | empty_too) & (old.elements[supplier] != new.elements)
+    ):
         has, needs = tile_text(old, supplier[position]), tile_text(new, position)
         raise fault(new.ranks[position], f"should have {needs}, but has another region, {has}")
 

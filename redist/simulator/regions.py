@@ -48,6 +48,9 @@ def check_supplied(
         old, stop = old[pair], start + shape
     else:
         start, stop = boxes
+    if any(blocks.shares_heads for blocks in overlap.old.blocks):  # copies of a head are the same values
+        distinct = np.unique(np.hstack([start, stop]), axis=0, return_index=True)[1]
+        old, start, stop = old[distinct], start[distinct], stop[distinct]
     for first in range(0, len(start), 256):
         rows = np.arange(first, min(first + 256, len(start)))
         clash = rows[:, None] < np.arange(len(start))

@@ -54,7 +54,10 @@ def _checked_copies(layout: Layout, dtype: str, shards: Mapping[int, Any]) -> di
         raise RedistError(f"rank {strangers.pop()!r} is outside the source's mesh; pass no shard for it")
     if absent := set(layout.mesh.ranks) - given:
         raise RedistError(f"rank {min(absent)} has no shard; pass one for each rank of the source")
-    copies = {rank: np.array(shards[rank]) for rank in layout.mesh.ranks}
+    try:
+        copies = {rank: np.array(shards[rank]) for rank in layout.mesh.ranks}
+    except ValueError as error:
+        raise RedistError(f"each shard must be an array: {error}") from None
     for rank, shard in copies.items():
         if shard.shape != layout.local_shape(rank) or shard.dtype != numpy_dtype(dtype):
             raise RedistError(

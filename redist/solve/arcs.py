@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from redist.cost import GroupTraffic, PairTraffic
 from redist.cost.traffic import group_spreads
@@ -22,11 +22,13 @@ from redist.ops import (
     Step,
     one_dimension_at_a_time,
 )
+from redist.ops.transfers import taking_turns
+from redist.solve import survey
 from redist.solve.bounds import HOPE
 from redist.solve.graph import Arc
 from redist.solve.request import Request
 from redist.solve.routing import route_traffic, routes
-from redist.solve.senders import balanced_exchange, taking_turns
+from redist.solve.senders import balanced_exchange
 from redist.solve.sharing import shared_exchange
 
 TARGET = "target"
@@ -74,6 +76,20 @@ class Arcs:
             if not self.space.places.share_a_view(state.held, goal.held):
                 return None
         return Arc(state, TARGET, 0.0, partial(self._finish, state), tie_break=0)
+
+    def surveyed(self, before: State, after: State) -> float | None:
+        """A close estimate of a step between two states that has no closed form, where one can be had."""
+        places = self.space.places
+        small = max(frame.mesh.size for frame in self.space.frames) <= survey.MAX_DEVICES
+        if not small or places.uneven_mask or not places.share_a_view(before.held, after.held):
+            return None
+        if "exchange" not in self.ops and FREE in before.slots:  # a relocate cannot share among copies
+            return None
+        return self._price(self._survey.traffic(before, after, self.request.itemsize))
+
+    @cached_property
+    def _survey(self) -> survey.Survey:
+        return survey.Survey(self.space, self.cluster.domains)
 
     def shared_among_copies(self, path: Sequence[Arc]) -> list[Arc]:
         """Each long step of a path again, as an exchange that all the copies of its data help with."""
@@ -205,7 +221,12 @@ class Arcs:
     ) -> list[Step]:
         """The cheapest way to choose senders, each way priced rank by rank."""
         has_copies = FREE in before.slots
-        ways = self._relocate(before, after) if relocates else []
+        ways: list[Step] = []
+        if relocates:
+            relocate = Relocate(*self.space.layouts(before, after), domains=self.cluster.domains)
+            if self.space.same_ranks and not len(relocate.pairs):
+                return self._split(before, after)
+            ways.append(relocate)
         if "exchange" in self.ops and (has_copies or not ways):
             old, new = self.space.layouts(before, after)
             by_turns = Exchange(old, new, taking_turns(old, new) if has_copies else ())

@@ -28,6 +28,10 @@ class Bounds:
         # Ranks of one domain that want the same tile can share the work of fetching it.
         free = [(size, at) for size, at, slot in zip(frame.sizes, frame.levels, goal.slots) if slot == FREE]
         copies = [math.prod([size for size, at in free if at < level]) for level in range(self.levels + 1)]
+        sizes = (1, *request.cluster.domains)
+        self.domain_count = [-(-frame.mesh.size // size) for size in sizes[: self.levels]]
+        if not frame.aligned:  # an atom that straddles domains also lies inside them
+            copies[1:-1] = [min(copies[-1], size) for size in sizes[1 : self.levels]]
         self.wanted = [space.places.tile(goal.held) * request.itemsize / count for count in copies]
         self.outer_copies = [copies[-1] // count for count in copies]
         self.share = space.places.elements * request.itemsize / frame.mesh.size
@@ -65,7 +69,10 @@ class Bounds:
         if key not in self._start_ups:
             self._start_ups[key] = start_up_seconds(self.limits, *key)
         start_up, further = self._start_ups[key], (1.5 if self.in_runs else 0.5) * (steps + more - 1)
-        return Outlook(start_up + wire * (1 if self.exact else HOPE), start_up + wire * (1 + further))
+        likely = start_up + wire + further * (wire + self.limits.latencies[0] * self.in_runs)
+        if self.exact:
+            return Outlook(start_up + wire, likely)
+        return Outlook(start_up + wire * HOPE, likely + 0.3 * wire)  # on odd meshes, plans lie well above it
 
     def _wire(self, scattered: list[int], terms: list[int], astray: int) -> tuple[int, float]:
         """The outermost level that data must cross, and the least time that it spends on the busiest link."""
@@ -74,7 +81,8 @@ class Bounds:
             parts *= scattered[level]
             joins *= terms[level]
             if joins > 1:
-                load = max(self.wanted[level], self.share * (joins + self.outer_copies[level] - 2))
+                messages = min(joins, self.domain_count[level]) + self.outer_copies[level] - 2
+                load = max(self.wanted[level], self.share * messages)
                 load /= self.limits.reduction_gain
             else:
                 load = self.wanted[level] * (1 if astray >= level else 1 - 1 / parts)

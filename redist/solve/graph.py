@@ -37,7 +37,7 @@ class Graph:
             self._ends += nodes.setdefault(arc.tail, len(nodes)), nodes.setdefault(arc.head, len(nodes))
 
     def cheapest_path(self, scale: float, *, estimates: bool) -> list[Arc]:
-        """The arcs that carry one unit of flow from source to sink; `scale` is the cost of some priced path.
+        """The arcs that carry one unit of flow from source to sink; `scale` is the cost of some path.
 
         Without `estimates`, arcs that are not yet priced are avoided.
         """

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 
 from redist.errors import RedistError, WrongPlanError
+from redist.layout.layout import unchecked_layout
 from redist.layout.mesh import boundaries, is_chain
-from redist.ops import Fill, Reshape, Split, Step
+from redist.ops import Fill, Relocate, Reshape, Split, Step
 from redist.simulator.proof import verify_steps
 from redist.solve.request import Found, Request
 from redist.solve.search import Search
@@ -22,13 +24,13 @@ def cheapest_steps(request: Request, limit: int | str | None) -> tuple[list[Step
     ends = max(source._largest_tile, target._largest_tile)
     asked = math.inf if limit is None else ends if limit == "auto" else int(limit) / request.itemsize
     allowed: float = max(asked * (1 + 1e-12), ends)
-    found = _local_steps(request) or Search(request, allowed).run()
+    found = _local_steps(request) or _search(request, allowed)
     stride = 2
     while found.steps is None and found.refused < math.inf:
         if not found.complete:  # such a search is dear to repeat, so the limit rises ever faster
             allowed, stride = min(allowed * stride, math.prod(source.shape)), stride**2
         allowed = max(allowed, found.refused)
-        found = Search(request, allowed).run()
+        found = _search(request, allowed)
     if found.steps is None:
         raise _missing_operator(request)
     if allowed > asked * (1 + 1e-9) and limit != "auto":
@@ -38,6 +40,21 @@ def cheapest_steps(request: Request, limit: int | str | None) -> tuple[list[Step
             f"the smallest limit found to work is {needed} bytes ({bytes_text(needed)})"
         )
     return found.steps, found.complete
+
+
+def _search(request: Request, allowed: float) -> Found:
+    source, target, ops = request.source, request.target, request.ops
+    known = []
+    moves_ranks = source.mesh._order != target.mesh._order and source.mesh.size == target.mesh.size
+    if moves_ranks and "relocate" in ops and "exchange" not in ops:
+        # The plan on the source's own ranks is far easier to find, and one relocate ends it.
+        at_home = unchecked_layout(
+            source.mesh._regrouped(target.mesh.names, target.mesh.sizes), *target._key[1:]
+        )
+        steps = Search(replace(request, target=at_home), allowed).run().steps
+        if steps is not None:
+            known.append([*steps, Relocate(at_home, target, domains=request.cluster.domains)])
+    return Search(request, allowed).run(known)
 
 
 def _local_steps(request: Request) -> Found | None:
@@ -55,7 +72,7 @@ def _local_steps(request: Request) -> Found | None:
     options: list[list[Step]] = [[], [kind(source, target)]]
     for steps in options:
         with suppress(WrongPlanError):
-            verify_steps(source, target, steps)
+            verify_steps(source, target, steps, request.dtype)
             return Found(steps, True, math.inf)
     return None
 
@@ -65,4 +82,4 @@ def _missing_operator(request: Request) -> RedistError:
         return RedistError(
             "reaching other ranks needs the relocate operator; use ops='portable' or ops='all'"
         )
-    return RedistError("reaching these ranks needs the exchange operator; use ops='all'")
+    return RedistError("reaching more ranks than the source has needs the exchange operator; use ops='all'")

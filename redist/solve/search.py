@@ -11,19 +11,22 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from redist.infer.greedy import greedy_steps
 from redist.infer.proposals import Proposals, every_state
 from redist.infer.space import Space, State
 from redist.layout import Layout
+from redist.layout.overlap import overlap_between
 from redist.ops import Exchange, Reshape, Split, Step, one_dimension_at_a_time
 from redist.solve.arcs import TARGET, Arcs
 from redist.solve.bounds import HOPE, Bounds, Outlook
 from redist.solve.graph import Arc, Graph
 from redist.solve.request import Found, Request
+from redist.solve.seeds import last_resort, seeds
 
 # Work is counted in proposals, never in seconds, which would make ranks disagree.
 WORK_LIMIT = 7_000
@@ -54,10 +57,12 @@ class Search:
 
         devices = max(request.source.mesh.size, request.target.mesh.size)
         self.own_prices = request.model is not request.cluster
-        self.rate = 1.0  # a cost function's units to a second, judged by the greedy plan; only orders work
-        self.exhaustive = devices <= EXHAUSTIVE_DEVICES and "exchange" not in request.ops
+        self.rate = _units_per_second(request) if self.own_prices else 1.0
+        self.exhaustive = (
+            devices <= EXHAUSTIVE_DEVICES and self.space.same_order and "exchange" not in request.ops
+        )
         self.merges_alike = not (self.exhaustive or self.own_prices or one_dimension_at_a_time(request.ops))
-        self.work, self.pricing_work = 0, _PRICING_WORK + devices // 8
+        self.work, self.pricing_work = 0, _PRICING_WORK + devices // 8 + _reshaped_runs(self.space) // 100
         # Without an exchange, plans are longer and take more finding.
         self.work_limit = WORK_LIMIT * (40 if self.exhaustive else 1 if "exchange" in request.ops else 2)
 
@@ -67,15 +72,15 @@ class Search:
         self.frontier: list[_Waiting] = []
         self.order = itertools.count()
 
-    def run(self) -> Found:
-        self._seed()
+    def run(self, known: Iterable[list[Step]] = ()) -> Found:
+        self._add_plans([*seeds(self.request, self.space), *known])
         self._reach(self.space.start, 0.0)
         while self.frontier and self.work < self.work_limit:
             _, _, spent, state, arc = heapq.heappop(self.frontier)
             if not self._is_promising(state, spent + (arc.seconds if arc else 0)):
                 continue
             if arc:
-                self._price(arc)
+                self._examine(arc, state)
                 self._reach(state, spent + arc.seconds)
             elif spent <= self.reached[state]:
                 likeness = self.space.likeness(state) if self.merges_alike else state
@@ -83,6 +88,8 @@ class Search:
                     self.expanded[likeness] = spent
                     self._expand(state, spent)
         complete = not any(self._is_promising(waiting.state, waiting.spent) for waiting in self.frontier)
+        if self.path is None or not complete:
+            self._add_plans(last_resort(self.request))
         if self.path is None:
             return Found(None, complete, self.refused)
         if shared := [] if self.own_prices else self.arcs.shared_among_copies(self.path):
@@ -91,20 +98,19 @@ class Search:
         steps = [step for arc in self.path for step in arc.build()]
         return Found(_joined(self.request.source, self.request.target, steps), complete, self.refused)
 
-    def _seed(self) -> None:
-        request = self.request
-        steps = greedy_steps(request.source, request.target)
-        if self.own_prices:
-            self.rate = (
-                request.seconds(steps) / (replace(request, model=request.cluster).seconds(steps) or 1) / 2
-            )
-        if all(step.op in request.ops for step in steps):
+    def _add_plans(self, plans: Iterable[list[Step]]) -> None:
+        """Add each plan that is allowed as an arc of its own."""
+        for steps in plans:
+            if any(step.op not in self.request.ops for step in steps):
+                continue
             largest = max([step.result._largest_tile for step in steps], default=0)
             if largest > self.tile_limit:
-                self.refused = largest
+                self.refused = min(self.refused, largest)
             else:
-                seconds, tie_break = request.seconds(steps), 4 * len(steps) + 1
-                self.graph.add(Arc(self.space.start, TARGET, seconds, lambda: steps, tie_break=tie_break))
+                seconds, tie_break = self.request.seconds(steps), 4 * len(steps) + 1
+                self.graph.add(
+                    Arc(self.space.start, TARGET, seconds, partial(list, steps), tie_break=tie_break)
+                )
                 self._solve(seconds)
 
     def _expand(self, state: State, spent: float) -> None:
@@ -159,6 +165,16 @@ class Search:
     def _is_promising(self, state: State, spent: float) -> bool:
         return spent + (0 if self.own_prices else self._outlook(state).least) <= self.bound * _SLACK
 
+    def _examine(self, arc: Arc, head: State) -> None:
+        """Give an estimated arc a closer price, or else its true one."""
+        assert isinstance(arc.tail, State)
+        seconds = None if arc.priced or self.own_prices else self.arcs.surveyed(arc.tail, head)
+        if seconds is None:
+            self._price(arc)
+        else:
+            arc.seconds = seconds
+            self.work += self.pricing_work // 8
+
     def _price(self, arc: Arc) -> None:
         if not arc.priced:
             steps = arc.build()
@@ -168,7 +184,7 @@ class Search:
     def _solve(self, scale: float) -> None:
         """Let OR-Tools choose, and price the estimated arcs that it picks, until it picks none.
 
-        `scale` is the cost of some priced path.
+        `scale` is about the cost of some path.
         """
         while True:
             path = self.graph.cheapest_path(scale, estimates=self.work < self.work_limit)
@@ -176,7 +192,22 @@ class Search:
                 break
             for arc in path:
                 self._price(arc)
+            scale = min(self.bound, sum(arc.seconds for arc in path))
         self.path, self.bound = path, sum(arc.seconds for arc in path)
+
+
+def _units_per_second(request: Request) -> float:
+    """About how many of a cost function's units go to a second, on the low side. It only orders the work."""
+    steps = greedy_steps(request.source, request.target)
+    return request.seconds(steps) / (replace(request, model=request.cluster).seconds(steps) or 1) / 2
+
+
+def _reshaped_runs(space: Space) -> int:
+    """The intervals in the tables of a step that changes shape, which its pricing takes time for."""
+    if space.source.shape == space.target.shape:
+        return 0
+    overlap = overlap_between(*space.ends_in_one_view())
+    return sum(blocks.start.size for tiles in (overlap.old, overlap.new) for blocks in tiles.blocks)
 
 
 def _joined(source: Layout, target: Layout, steps: Sequence[Step]) -> list[Step]:
@@ -202,4 +233,4 @@ def _joined(source: Layout, target: Layout, steps: Sequence[Step]) -> list[Step]
 
 def _only_renames(step: Step) -> bool:
     cuts = [[end._count(axes) for axes in end.tensor_map] for end in (step.source, step.result)]
-    return type(step) is Split and cuts[0] == cuts[1]
+    return type(step) is Split and cuts[0] == cuts[1] and step.source.mesh.size == step.result.mesh.size

@@ -5,24 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from redist.cost.traffic import level_between
-from redist.layout import Layout
-from redist.layout.mesh import Digit
 from redist.layout.overlap import Overlap, expand
 from redist.ops import Exchange, Transfers
 
 MAX_CHOICES = 2**17  # pieces times copies
-
-
-def taking_turns(before: Layout, after: Layout) -> tuple[Digit, ...]:
-    """A rule under which ranks that want the same old tiles ask different copies."""
-    cut = sorted(
-        (after._count(axes[:at]) >= before._count(before.tensor_map[dim]), at, axis)
-        for dim, axes in enumerate(after.tensor_map if before.shape == after.shape else ())
-        for at, axis in enumerate(axes)
-    )
-    order = [axis for *_, axis in cut]
-    order += [axis for axis in after.mesh.names if axis not in order and axis not in after.unreduced]
-    return tuple(after.mesh._digits[axis] for axis in order)
 
 
 def choices(step: Exchange, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:

@@ -23,7 +23,7 @@ def shared_exchange(before: Layout, after: Layout, cluster: Cluster, top: int) -
     """The exchange whose busiest link is least busy, using levels up to `top`; None if out of reach."""
     step = Exchange(before, after)
     found = choices(step, MAX_CHOICES)
-    if found is None:
+    if found is None or not before.shape:  # a scalar cannot be cut
         return None
     overlap, (receiver, holders, elements) = step._overlap, found
     senders, receivers = overlap.old.ranks[holders], overlap.new.ranks[receiver]

@@ -11,9 +11,9 @@ from redist.errors import RedistError, WrongPlanError, listed, located, one_of, 
 from redist.layout import Layout
 from redist.layout.mesh import Digit, boundaries, is_chain
 from redist.ops import OPERATORS, AllReduce, Collective, Exchange, Groups, ReduceScatter, Relocate, Step
+from redist.ops.transfers import taking_turns
 from redist.plans import Plan
 from redist.saved import steps_from_list
-from redist.solve.senders import taking_turns
 from redist.testing.report import Report, checked_ends
 
 _UNREDUCED = -1

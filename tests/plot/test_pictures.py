@@ -12,7 +12,8 @@ from matplotlib.text import Text
 import redist
 from redist import Layout, Mesh, RedistError
 from redist.explore import frontier, sweep
-from redist.plot import plot_frontier, plot_layout, plot_plan, plot_sweep, plot_traffic, save_plan_picture
+from redist.plot import plot_frontier, plot_layout, plot_plan, plot_sweep, plot_traffic
+from redist.plot.pictures import save_plan_picture
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -51,6 +51,8 @@ SWAP = [(1, 2, [0, 2], [2, 2]), (2, 1, [2, 0], [2, 2])]
         (("b, _ sum(a)", "b, _", ("all_reduce", "b, _", {"groups": [[0, 3], [1, 2]]})), "another region"),
         (("_, _", "_, _ sum(a)"), "counted twice"),
         (("_, _ sum(a)", "_, _ mean(a)"), "a pending sum is taken for a pending mean"),
+        (("a, _", "_, _", ("fill", "_, _ or(a)", {}), ("all_reduce", "_, _", OVER_A)), "or makes no sense"),
+        (("_, _ max(a)", "_, a:cuts(4)", ("all_reduce", "_, a:cuts(4)", OVER_A)), "rank 2 should have"),
         (("_, _ max(a)", "_, _ min(a)", ("scale", "_, _ min(a)", {})), "no factor"),
         (("a, _", "_, _ sum(b)", ("fill", "_, _ sum(b)", {})), "fill .* differently"),
         (
@@ -71,6 +73,15 @@ def test_faults_are_named(plan, message):
     with pytest.raises(WrongPlanError, match=message) as caught:
         by_hand(*plan).verify()
     assert caught.value.rank is None or f"rank {caught.value.rank} " in str(caught.value)
+
+
+def test_any_copy_of_a_head_may_supply_it():
+    heads = "a*b:segments(4/2), _"
+    by_hand(heads, "a, _").verify()
+    by_hand(heads, "_, _", ("concat", "_, _", OVER_A)).verify()
+    by_hand(heads, heads, ("relocate", heads, {"pairs": [[0, 1], [1, 0]]})).verify()
+    plan = by_hand(heads, "a, _")
+    assert redist.plan(plan.source, plan.target).steps == ()
 
 
 def test_the_order_in_a_group_does_not_matter():

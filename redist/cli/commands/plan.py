@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         if args.verify:
             print("Verified." if len(plans) == 1 else f"All {len(plans)} plans verified.")
     if args.plot:
-        from redist.plot import save_plan_picture
+        from redist.plot.pictures import save_plan_picture
 
         save_plan_picture(plans[0], args.plot)
     return 0
@@ -93,7 +93,7 @@ def _from_flags(args: argparse.Namespace) -> list[tuple[str, Problem]]:
         source = Layout.parse(args.source, mesh=mesh, shape=shape)
     with located("--target"):
         target = Layout.parse(args.target, mesh=mesh or source.mesh, shape=shape or source.shape)
-    return [("plan", Problem(source, target, args.dtype or "bfloat16"))]
+    return [("plan", Problem(source, target, "bfloat16" if args.dtype is None else args.dtype))]
 
 
 def _summary(plans: Sequence[Plan], cluster: str) -> str:

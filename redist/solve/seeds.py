@@ -1,0 +1,26 @@
+"""Whole plans that need no search. They bound it, and stand in for it if it runs out of work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from redist.infer.greedy import greedy_steps
+from redist.infer.space import Space
+from redist.infer.tile_shapes import plans_by_tile_shape
+from redist.ops import Step
+from redist.solve.request import Request
+
+
+def seeds(request: Request, space: Space) -> Iterator[list[Step]]:
+    source, target, ops = request.source, request.target, request.ops
+    if "exchange" in ops or source.mesh.size >= target.mesh.size:
+        yield greedy_steps(source, target, exchange=None if "exchange" in ops else False)
+    if "relocate" in ops and "exchange" not in ops:
+        ends = (source, target) if source.shape == target.shape else space.ends_in_one_view()
+        yield from plans_by_tile_shape(*ends, request.cluster.domains)
+
+
+def last_resort(request: Request) -> Iterator[list[Step]]:
+    """A plan that holds no tile larger than the ends', but is slow to price."""
+    if "exchange" in request.ops:
+        yield greedy_steps(request.source, request.target, exchange=True)
