@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from redist.cost import Cluster, step_cost, total_cost
+from redist.cost import Cluster, CostModel, step_cost, total_cost
 from redist.dtypes import ITEMSIZE
 from redist.dynamic import divisors
 from redist.infer.greedy import greedy_steps
@@ -34,6 +34,14 @@ def operator_text(step: Step) -> str:
     return f"{step.op} x{step._members}" if isinstance(step, Collective) else step.op
 
 
+def steps_text(plan: Plan) -> str:
+    return ", ".join(operator_text(step) for step in plan.steps if step.op != "reshape") or "no steps"
+
+
+def cluster_name(cluster: CostModel) -> str:
+    return cluster.name if isinstance(cluster, Cluster) else "a cost function"
+
+
 def notes(plan: Plan) -> list[str]:
     """What a reader must know beside the figures."""
     typical, lines = plan._typical, []
@@ -54,7 +62,7 @@ def plan_text(plan: Plan) -> str:
     def figures(cost: Cost) -> list[str]:
         return [seconds_text(cost.seconds), *map(bytes_text, (cost.bytes, cost.tile_bytes, cost.peak_bytes))]
 
-    cluster = plan.cluster.name if isinstance(plan.cluster, Cluster) else "a cost function"
+    cluster = cluster_name(plan.cluster)
     rows = [
         ["", "time", "sent", "tile", "peak", ""],
         ["this plan", *figures(plan.cost), ""],

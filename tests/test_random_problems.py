@@ -7,7 +7,7 @@ import json
 import math
 import os
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import redist
@@ -57,6 +57,9 @@ def check_problem(problem, seed):
 
 @settings(max_examples=CASES)
 @given(SEEDS)
+@example(113)  # a gather, then fewer ranks
+@example(962)  # a copied head, sent to a rank that has it
+@example(3015)  # a scalar with many copies
 def test_any_problem(seed):
     check_problem(any_problem(seed), seed)
 

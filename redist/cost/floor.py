@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -27,19 +28,31 @@ def start_up_seconds(limits: Limits, level: int, sources: float, steps: int = 1)
     )
 
 
+def busiest_edge(
+    cluster: Cluster, ranks: np.ndarray, load: Callable[[int], float]
+) -> tuple[int | None, float]:
+    """The outermost level that data must cross, if any, and the least time that it spends on the wire.
+
+    `load(size)` is the bytes that one of the sorted `ranks` must pass over the edge of its run of `size`.
+    """
+    levels = int(level_between(ranks[0], ranks[-1], cluster.domains)) + 1
+    crossed, wire = None, 0.0
+    for level, size in enumerate((1, *cluster.domains)[:levels]):
+        if nbytes := load(size):
+            crossed, wire = level, max(wire, nbytes / sum(cluster.limits.bandwidths[level:levels]))
+    return crossed, wire
+
+
 def floor_seconds(source: Layout, target: Layout, itemsize: int, cluster: Cluster) -> float:
     elements = math.prod(source.shape)
     if not elements:
         return 0.0
     overlap = overlap_between(source, target)
     old, new = overlap.old, overlap.new
-    ranks = np.union1d(old.ranks, new.ranks)
-    limits = cluster.limits
-    levels = int(level_between(ranks[0], ranks[-1], cluster.domains)) + 1
-    wire, crossed = 0.0, None
-    for level, size in enumerate((1, *cluster.domains)[:levels]):
-        if load := _least_load(overlap, ranks, size, elements):
-            wire, crossed = max(wire, load * itemsize / sum(limits.bandwidths[level:levels])), level
+    ranks, limits = np.union1d(old.ranks, new.ranks), cluster.limits
+    crossed, wire = busiest_edge(
+        cluster, ranks, lambda size: itemsize * _least_load(overlap, ranks, size, elements)
+    )
     if crossed is None:
         return 0.0
     sources = old.terms * int(overlap.fan.max()) if new.terms == 1 and not _shares_heads(old) else 1

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from redist.explore.choices import decided, is_choice, substituted
+from redist.explore.common import TIE
 from redist.explore.symbolic import formula
-from redist.explore.wording import TIE
 from redist.plans import Plan
 
 

@@ -13,13 +13,13 @@ from redist.cost import Cluster, cost_model
 from redist.dtypes import ITEMSIZE
 from redist.dynamic import Sizes, bind_layout, symbol_names
 from redist.errors import RedistError, listed, located, shown, whole_number
-from redist.explore.wording import cluster_name, instance_of, steps_text
+from redist.explore.common import instance_of
 from redist.layout import Layout, Mesh
 from redist.layout.notation import mesh_text
 from redist.planner import plan
 from redist.plans import Plan
 from redist.problems import check_problem
-from redist.report import greedy_cost
+from redist.report import cluster_name, greedy_cost, steps_text
 
 Record = dict[str, Any]
 

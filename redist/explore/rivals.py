@@ -11,10 +11,11 @@ from redist import planner
 from redist.cost import Cluster, step_traffic
 from redist.dtypes import ITEMSIZE
 from redist.errors import RedistError
-from redist.explore.wording import TIE, instance_of, steps_text
+from redist.explore.common import TIE, instance_of
 from redist.layout import Layout
 from redist.ops import OPERATOR_SETS, Collective, PointToPoint
 from redist.plans import Plan
+from redist.report import steps_text
 from redist.solve.limits import cheapest_steps
 from redist.solve.request import Request
 from redist.text import bytes_text, seconds_text

@@ -18,7 +18,7 @@ from redist.dynamic import factors_of
 from redist.errors import RedistError, one_of
 from redist.explore.axes import AxisSymbols
 from redist.explore.choices import decided, larger, rebuilt, smaller, substituted
-from redist.explore.wording import instance_of
+from redist.explore.common import instance_of
 from redist.layout.tiles import matching_dimensions
 from redist.plans import Plan
 

@@ -111,9 +111,7 @@ class Proposals:
             pools.append(self.clashing + self.wanted + self.spare)
         for movers in filter(None, _subsets(self.frame, atoms)):
             yield from filter(None, (self._placed(movers, pool) for pool in pools))
-            if (
-                self.space.places.uneven_mask
-            ):  # an uneven goal may be out of reach until those above it are held
+            if self.space.places.uneven_mask:  # an uneven goal must wait for the places above it
                 slots = [FREE if atom in movers else slot for atom, slot in enumerate(self.slots)]
                 yield from filter(None, [self._assigned(self.state.side, slots, movers, self.spare)])
 

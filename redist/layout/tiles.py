@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 
@@ -32,6 +32,15 @@ def matching_dimensions(first: Sequence[int], second: Sequence[int]) -> list[tup
     return runs
 
 
+def _flattened(*dimensions: Blocks) -> Blocks:
+    return reduce(_joined, reversed(dimensions)) if dimensions else cut_dimension(1, (), "ceil", PLAIN)
+
+
+@lru_cache(maxsize=16)
+def _joined(inner: Blocks, outer: Blocks) -> Blocks:
+    return outer.joined(inner)
+
+
 class Tiles:
     """Row p describes the rank at position p of the mesh.
 
@@ -42,13 +51,7 @@ class Tiles:
         self.layout = layout
         self.runs = [range(dim, dim + 1) for dim in range(len(layout.shape))] if runs is None else runs
         self.ranks = layout.mesh._rank_array()
-        self.blocks: list[Blocks] = [
-            reduce(
-                lambda inner, outer: outer.joined(inner),
-                [layout._blocks[dim] for dim in reversed(run)] or [cut_dimension(1, (), "ceil", PLAIN)],
-            )
-            for run in self.runs
-        ]
+        self.blocks: list[Blocks] = [_flattened(*(layout._blocks[dim] for dim in run)) for run in self.runs]
         self.block = [self._index([a for dim in run for a in layout.tensor_map[dim]]) for run in self.runs]
         self.count = math.prod(blocks.count for blocks in self.blocks)
         self.terms = layout._terms

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from redist.cost import Cluster
-from redist.cost.floor import start_up_seconds
-from redist.cost.traffic import level_between
+from redist.cost.floor import busiest_edge, start_up_seconds
 from redist.model.moves import RANK_BITS
 from redist.model.parcels import Parcels
 
@@ -16,11 +15,7 @@ def model_floor(parcels: Parcels, cluster: Cluster) -> float:
     ranks, limits = parcels.ranks, cluster.limits
     if not len(ranks):
         return 0.0
-    levels = int(level_between(ranks[0], ranks[-1], cluster.domains)) + 1
-    wire, crossed = 0.0, None
-    for level, size in enumerate((1, *cluster.domains)[:levels]):
-        if load := _least_load(parcels, ranks, size):
-            wire, crossed = max(wire, load / sum(limits.bandwidths[level:levels])), level
+    crossed, wire = busiest_edge(cluster, ranks, lambda size: _least_load(parcels, ranks, size))
     return 0.0 if crossed is None else start_up_seconds(limits, crossed, 1) + wire
 
 

@@ -14,12 +14,12 @@ import numpy as np
 from redist.cost import Cluster
 from redist.dtypes import ITEMSIZE
 from redist.errors import RedistError, listed, one_of, shown, whole_number
-from redist.explore.wording import cluster_name, instance_of, steps_text
+from redist.explore.common import instance_of
 from redist.layout import Layout
 from redist.plans import Plan
 from redist.plot.flows import elements_sent
 from redist.plot.stages import layout_stages, notation, plan_stages
-from redist.report import operator_text
+from redist.report import cluster_name, operator_text, steps_text
 from redist.text import bytes_text, seconds_text
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import SupportsInt
 
 import numpy as np
@@ -42,28 +42,35 @@ def check_supplied(
     They send all that they share with it, or else one each of `boxes`, which lie inside the tile.
     """
     rank, offered = overlap.new.ranks[position], old[old >= 0]
+    shares_heads = any(blocks.shares_heads for blocks in overlap.old.blocks)
     if boxes is None:
         old = old[overlap.shared(old, np.full_like(old, position)) > 0]
+        tiles = overlap.old.tile[old]
         pair, start, shape = overlap.boxes(old, np.full_like(old, position))
-        old, stop = old[pair], start + shape
+        old, stop, may_clash = old[pair], start + shape, len(np.unique(tiles)) < len(tiles)
     else:
-        start, stop = boxes
-    if any(blocks.shares_heads for blocks in overlap.old.blocks):  # copies of a head are the same values
+        (start, stop), may_clash = boxes, True
+    if shares_heads:  # copies of a head are the same values
         distinct = np.unique(np.hstack([start, stop]), axis=0, return_index=True)[1]
         old, start, stop = old[distinct], start[distinct], stop[distinct]
+    for a, b in _clashes(start, stop) if may_clash else ():
+        region = box_text(np.maximum(start[a], start[b]), np.minimum(stop[a], stop[b]))
+        senders = " and ".join(map(str, overlap.old.ranks[old[[a, b]]]))
+        raise fault(rank, f"gets {region} twice, from ranks {senders}")
+    if (stop - start).prod(1).sum() < overlap.new.elements[position]:
+        has = ", ".join(f"{tile_text(overlap.old, p)} of rank {overlap.old.ranks[p]}" for p in offered[:3])
+        instead = f"another region instead: {has}{', ...' * (len(offered) > 3)}" if has else "nothing"
+        raise fault(rank, f"lacks {_gap(overlap.new, position, start, stop)}; it has {instead}")
+
+
+def _clashes(start: np.ndarray, stop: np.ndarray) -> Iterator[np.ndarray]:
+    """Pairs of boxes that overlap, found a few rows at a time to bound the memory."""
     for first in range(0, len(start), 256):
         rows = np.arange(first, min(first + 256, len(start)))
         clash = rows[:, None] < np.arange(len(start))
         for low, high in zip(start.T, stop.T):
             clash &= np.maximum(low[rows, None], low) < np.minimum(high[rows, None], high)
-        for a, b in np.argwhere(clash) + np.array([first, 0]):
-            region = box_text(np.maximum(start[a], start[b]), np.minimum(stop[a], stop[b]))
-            senders = " and ".join(map(str, overlap.old.ranks[old[[a, b]]]))
-            raise fault(rank, f"gets {region} twice, from ranks {senders}")
-    if (stop - start).prod(1).sum() < overlap.new.elements[position]:
-        has = ", ".join(f"{tile_text(overlap.old, p)} of rank {overlap.old.ranks[p]}" for p in offered[:3])
-        instead = f"another region instead: {has}{', ...' * (len(offered) > 3)}" if has else "nothing"
-        raise fault(rank, f"lacks {_gap(overlap.new, position, start, stop)}; it has {instead}")
+        yield from np.argwhere(clash) + np.array([first, 0])
 
 
 def _gap(tiles: Tiles, position: int | np.integer, start: np.ndarray, stop: np.ndarray) -> str:

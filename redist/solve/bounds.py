@@ -30,8 +30,8 @@ class Bounds:
         copies = [math.prod([size for size, at in free if at < level]) for level in range(self.levels + 1)]
         sizes = (1, *request.cluster.domains)
         self.domain_count = [-(-frame.mesh.size // size) for size in sizes[: self.levels]]
-        if not frame.aligned:  # an atom that straddles domains also lies inside them
-            copies[1:-1] = [min(copies[-1], size) for size in sizes[1 : self.levels]]
+        # An atom that straddles domains counts as outside them, though some of its copies lie inside.
+        self.hope = HOPE * min(count / min(copies[-1], size) for count, size in zip(copies[:-1], sizes))
         self.wanted = [space.places.tile(goal.held) * request.itemsize / count for count in copies]
         self.outer_copies = [copies[-1] // count for count in copies]
         self.share = space.places.elements * request.itemsize / frame.mesh.size
@@ -72,7 +72,9 @@ class Bounds:
         likely = start_up + wire + further * (wire + self.limits.latencies[0] * self.in_runs)
         if self.exact:
             return Outlook(start_up + wire, likely)
-        return Outlook(start_up + wire * HOPE, likely + 0.3 * wire)  # on odd meshes, plans lie well above it
+        return Outlook(
+            start_up + wire * self.hope, likely + 0.3 * wire
+        )  # on odd meshes, plans lie well above it
 
     def _wire(self, scattered: list[int], terms: list[int], astray: int) -> tuple[int, float]:
         """The outermost level that data must cross, and the least time that it spends on the busiest link."""

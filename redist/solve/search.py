@@ -11,7 +11,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -19,10 +19,10 @@ from typing import NamedTuple
 from redist.infer.greedy import greedy_steps
 from redist.infer.proposals import Proposals, every_state
 from redist.infer.space import Space, State
-from redist.layout import Layout
 from redist.layout.overlap import overlap_between
-from redist.ops import Exchange, Reshape, Split, Step, one_dimension_at_a_time
+from redist.ops import Step, one_dimension_at_a_time
 from redist.solve.arcs import TARGET, Arcs
+from redist.solve.assembly import joined_steps
 from redist.solve.bounds import HOPE, Bounds, Outlook
 from redist.solve.graph import Arc, Graph
 from redist.solve.request import Found, Request
@@ -96,7 +96,7 @@ class Search:
             self.graph.add(*shared)
             self._solve(self.bound)
         steps = [step for arc in self.path for step in arc.build()]
-        return Found(_joined(self.request.source, self.request.target, steps), complete, self.refused)
+        return Found(joined_steps(self.request.source, self.request.target, steps), complete, self.refused)
 
     def _add_plans(self, plans: Iterable[list[Step]]) -> None:
         """Add each plan that is allowed as an arc of its own."""
@@ -208,29 +208,3 @@ def _reshaped_runs(space: Space) -> int:
         return 0
     overlap = overlap_between(*space.ends_in_one_view())
     return sum(blocks.start.size for tiles in (overlap.old, overlap.new) for blocks in tiles.blocks)
-
-
-def _joined(source: Layout, target: Layout, steps: Sequence[Step]) -> list[Step]:
-    """Steps that each start from the very layout that the last one left, with reshapes where views change."""
-    joined: list[Step] = []
-    now = source
-    for step, following in zip(steps, [*steps[1:], None]):
-        if _only_renames(step) and not isinstance(following, Exchange):  # whose rule counts on the mesh
-            continue
-        if step.source.shape != now.shape:
-            joined.append(Reshape(now, step.source))
-            now = step.source
-        elif type(step) is Split and joined and type(joined[-1]) is Split:
-            now = joined.pop().source
-        joined.append(step._between(now, step.result))
-        now = step.result
-    if now.shape != target.shape:
-        joined.append(Reshape(now, target))
-    elif joined:
-        joined[-1] = joined[-1]._between(joined[-1].source, target)
-    return joined
-
-
-def _only_renames(step: Step) -> bool:
-    cuts = [[end._count(axes) for axes in end.tensor_map] for end in (step.source, step.result)]
-    return type(step) is Split and cuts[0] == cuts[1] and step.source.mesh.size == step.result.mesh.size

@@ -101,8 +101,8 @@ def _summary(plans: Sequence[Plan], cluster: str) -> str:
     for number, found in enumerate(plans, 1):
         name = found.name or f"#{number}"
         times = (found.cost.seconds, found.floor, report.greedy_cost(found).seconds)
-        steps = ", ".join(report.operator_text(step) for step in found.steps if step.op != "reshape")
-        rows.append([name, *map(seconds_text, times), bytes_text(found.cost.tile_bytes), steps or "none"])
+        steps = report.steps_text(found)
+        rows.append([name, *map(seconds_text, times), bytes_text(found.cost.tile_bytes), steps])
         notes += [printable(f"{name}: {note}.") for note in report.notes(found)]
     return "\n".join(
         [table(rows, right=range(1, 5)), "", *notes, printable(f"Times are modelled on {cluster}.")]

@@ -75,7 +75,7 @@ def _summary(plans: Sequence[Plan]) -> str:
 
     rows = [["parameter", "time", "sent", "tile", "steps"]]
     for found in plans:
-        steps = ", ".join(report.operator_text(step) for step in found.steps if step.op != "reshape")
-        rows.append([found.name or "", *figures([found]), steps or "none"])
+        steps = report.steps_text(found)
+        rows.append([found.name or "", *figures([found]), steps])
     notes = [printable(f"{found.name}: {note}.") for found in plans for note in report.notes(found)]
     return "\n".join([table([*rows, ["all", *figures(plans), ""]], right=range(1, 4)), "", *notes])
