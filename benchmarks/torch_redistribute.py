@@ -110,7 +110,7 @@ def peak_bytes(moves):
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         before = resident("VmRSS")
         move()
-        rises.append(resident("VmHWM") - before)
+        rises.append(max(resident("VmHWM") - before, 1024))
     return dict(zip(moves, worst_rank(rises).tolist()))
 
 
