@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _world
 
 import redist
 import redist.torch
@@ -94,6 +95,7 @@ def test_check_tells_all_ranks_of_one_bad_shard(four_ranks):
 
 
 def overlapping_groups():
+    named = len(_world.pg_names)
     sets = [[1, 0], [1, 2, 3], [5, 3, 0, 1], [4, 5], [2, 4, 0]]
     for ranks in sets:
         gather(ranks)
@@ -101,12 +103,10 @@ def overlapping_groups():
         for ranks in sets:
             gather(ranks[::-1])
     new_group.assert_not_called()
-    total = torch.ones(())
-    dist.all_reduce(total, group=dist.new_group(list(range(6)), use_local_synchronization=True))
-    assert total == 6
+    assert len(_world.pg_names) == named, "new_group's local synchronisation relies on this count"
 
 
-def test_groups_need_only_their_members_are_reused_and_leave_new_group_working(six_ranks):
+def test_groups_need_only_their_members_are_reused_and_stay_out_of_torchs_count(six_ranks):
     six_ranks.run(overlapping_groups)
 
 
