@@ -111,6 +111,28 @@ def with_layouts(steps: Sequence[Step], change: Callable[[Layout], Layout]) -> t
     return tuple(step._between(change(step.source), change(step.result)) for step in steps)
 
 
+class _Dimension(NamedTuple):
+    number: Fraction
+    factors: tuple[Any, ...]
+    blocks: int
+    reshaped: bool
+
+
+def _multiples(dims: Sequence[_Dimension], hints: Mapping[str, int]) -> dict[Any, int]:
+    """Multiples of the factors at which each dimension cuts evenly; in a product, the hints choose whose."""
+    multiple = {factor: 1 for dim in dims for factor in dim.factors}
+    for number, factors, blocks, reshaped in sorted(dims, key=lambda dim: len(dim.factors)):
+        # If the factors alone can take the cut, a reshape has a common view, and needs no table of runs.
+        for part, needed in ((number, True), (Fraction(1), False))[: 1 + reshaped]:
+            while (lacking := (part * math.prod(multiple[f] for f in factors) / blocks).denominator) > 1:
+                prime = prime_factors(lacking)[0]
+                fitting = [f for f in factors if _value(f, hints) % (multiple[f] * prime) == 0]
+                if not fitting and not needed:
+                    break
+                multiple[(fitting or factors)[0]] *= prime
+    return multiple
+
+
 class StandIns:
     """A dynamic problem with numbers for its factors. Its tensor times `weight` is the hinted one."""
 
@@ -119,25 +141,17 @@ class StandIns:
         names = symbol_names(self.ends)
         typical = dict.fromkeys(names, DEFAULT_HINT) | _by_name(hints, names, "hint")
         dims = [
-            (*factors_of(size), end._count(axes))
-            for end in self.ends
+            _Dimension(*factors_of(size), end._count(axes), size not in other.shape)
+            for end, other in ((source, target), (target, source))
             for size, axes in zip(end.shape, end.tensor_map)
         ]
-        multiple = {factor: 1 for _, factors, _ in dims for factor in factors}
-        # Dimensions of one factor leave no choice, so they go first; in a product, the hints choose.
-        for number, factors, count in sorted((dim for dim in dims if dim[1]), key=lambda dim: len(dim[1])):
-            while (
-                lacking := (number * math.prod(map(multiple.__getitem__, factors)) / count).denominator
-            ) > 1:
-                prime = prime_factors(lacking)[0]
-                fitting = [f for f in factors if _value(f, typical) % (multiple[f] * prime) == 0]
-                multiple[(fitting or factors)[0]] *= prime
+        multiple = _multiples([dim for dim in dims if dim.factors], typical)
         self.sizes = Sizes(tuple(typical.items()), tuple((f, m) for f, m in multiple.items() if m > 1))
 
         numbers = [
             source.mesh.size,
             target.mesh.size,
-            *(n.numerator * n.denominator or 1 for n, _, _ in dims),
+            *(n.numerator * n.denominator or 1 for n, *_ in dims),
         ]
         fresh = (p for p in itertools.count(3) if prime_factors(p) == [p] and all(n % p for n in numbers))
         self._primes = {factor: (next(fresh), multiple[factor]) for factor in multiple}

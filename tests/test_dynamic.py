@@ -73,6 +73,11 @@ def test_hints_decide_and_binding_does_not_search(monkeypatch):
     assert bound.source.shape == (2**17, 2**17) and bound.cost == large.cost
 
 
+def test_flattening_needs_no_table_of_runs():
+    plan = redist.plan(*parse("_, _, tp of (b, s, 4096)", "tp of (4096*b*s)"), hints={"b": 512, "s": 2**15})
+    assert [step.op for step in plan.steps] == ["reshape", "permute", "reshape"] and plan.cost.seconds > 0
+
+
 def test_a_local_reshape_of_two_dynamic_dimensions_is_free():
     plan = redist.plan(*parse("dp, _, tp of (b, s, 8)", "dp, tp of (b*s, 8)"))
     assert [step.op for step in plan.steps] == ["reshape"]

@@ -111,8 +111,8 @@ class Relocate(PointToPoint):
 def _nearest_pairs(overlap: Overlap, domains: Sequence[int]) -> np.ndarray:
     old, new = overlap.old, overlap.new
     has_it = (overlap.kept == new.elements) & (old.term[overlap.own] == new.term)
-    waiting, tile, _ = overlap.needs(np.flatnonzero(~has_it))
-    wanted, offered = tile * old.terms + new.term[waiting], old.tile * old.terms + old.term
+    waiting = np.flatnonzero(~has_it & (new.elements > 0))
+    wanted, offered = (new.tile * old.terms + new.term)[waiting], old.tile * old.terms + old.term
     idle, pairs = np.arange(len(old.ranks)), []
     for size in (*domains, 2**32):
         supply = old.ranks[idle] // size * MAX_DEVICES + offered[idle]

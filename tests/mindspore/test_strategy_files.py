@@ -112,7 +112,7 @@ def test_the_command_saves_a_right_plan_for_each_shared_parameter(two_files, cap
 def test_the_command_prints_a_row_for_each_parameter_and_a_total(two_files, capsys):
     assert main(["plan-strategies", *two_files, "--verify"]) == 0
     header, weight, bias, total, *_, last = map(str.split, capsys.readouterr().out.splitlines())
-    assert (header[0], weight[0], bias[-1]) == ("parameter", "w", "none")
+    assert (header[0], weight[0], bias[-2:]) == ("parameter", "w", ["no", "steps"])
     assert total[:5] == ["all", *weight[1:5]]
     assert last[-1] == "verified."
 
