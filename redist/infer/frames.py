@@ -11,6 +11,8 @@ from redist.layout import Mesh
 from redist.layout.mesh import Digit, boundaries, is_chain
 from redist.ops import Groups
 
+_FEW_ATOMS = 4  # up to here, atoms that straddle domains are tried one by one
+
 
 def prime_factors(number: int) -> list[int]:
     factors, prime = [], 2
@@ -44,6 +46,7 @@ class Frame:
     def __init__(self, meshes: Sequence[Mesh], atoms: tuple[Digit, ...], domains: tuple[int, ...]) -> None:
         self.meshes, self.mesh, self.atoms = meshes, meshes[0], atoms
         self.sizes = [size for _, size in atoms]
+        self._subsets: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
         order = self.mesh._order
         strides = {stride for stride, _ in atoms}
         # Aligned: each domain is exactly the ranks that some atoms span, so prices have closed forms.
@@ -59,6 +62,19 @@ class Frame:
         # Atoms of one kind can stand in for each other. Kinds count from 1.
         traits = list(zip(self.levels, self.sizes) if self.aligned else atoms)
         self.kinds = [1 + traits.index(trait) for trait in traits]
+
+    def subsets(self, atoms: Sequence[int]) -> list[tuple[int, ...]]:
+        """Each way to take the first few of `atoms` of each level and size; the last way takes none."""
+        subsets = self._subsets.get(key := tuple(atoms))
+        if subsets is None:
+            kinds: dict[object, tuple[int, ...]] = {}
+            for atom in atoms:
+                few = len(self.atoms) <= _FEW_ATOMS
+                kind = self.kinds[atom] if few else (self.levels[atom], self.sizes[atom])
+                kinds[kind] = (*kinds.get(kind, ()), atom)
+            prefixes = [[same[:count] for count in range(len(same), -1, -1)] for same in kinds.values()]
+            subsets = self._subsets[key] = [sum(choice, ()) for choice in itertools.product(*prefixes)]
+        return subsets
 
     def atoms_in(self, mesh: Mesh, axes: Sequence[str]) -> list[int]:
         """The numbers of the atoms that make up some axes, major first."""

@@ -13,11 +13,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from redist.infer.frames import Frame
 from redist.infer.space import FILLED, FREE, PENDING, Space, State, mask_of, state_of
 from redist.ops import one_dimension_at_a_time
-
-_FEW_ATOMS = 4  # up to here, atoms that straddle domains are tried one by one
 
 
 class Proposals:
@@ -35,22 +32,30 @@ class Proposals:
         self.spare = [place for place in unused if place >= 0 and not (held | goal.held) >> place & 1]
         # These may give the same tiles as other places do: 2 parts, then 3, are 3 parts, then 2.
         self.clashing = [place for place in self.spare if space.places.clashes[place]]
+        clashes = space.places.clashes
+        self.open_goals, spare = (
+            [p for p in pool if not clashes[p] & held] for pool in (self.wanted, self.spare)
+        )
+        self.parking = [self.open_goals + spare, *[spare + self.open_goals] * bool(self.open_goals)]
+        if self.clashing:
+            self.parking.append([p for p in spare if clashes[p]] + self.parking[0])
         astray = [atom for atom, slot in enumerate(self.slots) if slot != self.goal[atom]]
         self.unreduced = [atom for atom in astray if self.slots[atom] == PENDING]
         self.misplaced = [atom for atom in astray if self.slots[atom] >= 0]
         self.free = [atom for atom, slot in enumerate(self.slots) if slot == FREE]
 
-    def states(self, ops: Collection[str]) -> Iterator[State]:
+    def states(self, ops: Collection[str]) -> Iterator[State | None]:
+        """States may repeat, and None stands for one that did not fit."""
         exchange = "exchange" in ops
         ready = [atom for atom in self.free if self.goal[atom] in self.wanted]
-        if ready and (state := self._placed(ready, [])) and self.space.places.tile(state.held):
+        if ready and (state := next(self._placed(ready, [()]))) and self.space.places.tile(state.held):
             yield state
             # It costs nothing and all that follows is smaller; only an odd mesh has a use for the copies.
             if self.space.last == 0 and self.frame.aligned:
                 return
         unreduced = self._by_need(self.unreduced)
         yield from self._parked(unreduced)
-        yield from self._freed(reversed(unreduced))
+        yield from self._freed(unreduced[::-1])
         yield from self._parked(self._by_need(self.free))
         if not exchange and (state := self.space.in_last_frame(self.state)):
             yield state
@@ -70,7 +75,7 @@ class Proposals:
         # An inner atom that parks lets all of its domain's ranks send what an outer atom wants.
         level_of = dict(zip(self.goal, self.frame.levels))
         yield from self._parked(
-            a for a in self.misplaced if level_of.get(self.slots[a], 0) > self.frame.levels[a]
+            [a for a in self.misplaced if level_of.get(self.slots[a], 0) > self.frame.levels[a]]
         )
         yield from self._freed(sorted(reversed(self.misplaced), key=lambda atom: self.goal[atom] != FREE))
 
@@ -94,30 +99,28 @@ class Proposals:
                 return None
         return State(side, tuple(slots), held)
 
-    def _placed(self, movers: Sequence[int], pool: Sequence[int]) -> State | None:
-        """The movers on places that are not held now: their own goals, or else the pool's."""
-        slots, rest, clashes, held = list(self.slots), [], self.space.places.clashes, self.state.held
+    def _placed(self, movers: Sequence[int], pools: Iterable[Sequence[int]]) -> Iterator[State | None]:
+        """The movers on places that are not held now: their own goals, or else each pool's in turn."""
+        slots, rest = list(self.slots), []
         for atom in movers:
-            goal = self.goal[atom]
-            slots[atom] = goal if goal in self.wanted and not clashes[goal] & held else FREE
-            if slots[atom] == FREE:
-                rest.append(atom)
-        return self._assigned(self.state.side, slots, rest, [p for p in pool if not clashes[p] & held])
+            slots[atom] = self.goal[atom]
+            if slots[atom] not in self.open_goals:
+                slots[atom] = FREE
+                rest += [atom]
+        for pool in pools if rest else [()]:
+            yield self._assigned(self.state.side, slots[:], rest, pool)
 
-    def _parked(self, atoms: Iterable[int]) -> Iterator[State]:
+    def _parked(self, atoms: Sequence[int]) -> Iterator[State | None]:
         """Some of the atoms on new places: a split, a permute or a reduce-scatter."""
-        pools = [self.wanted + self.spare, self.spare + self.wanted] if self.wanted else [self.spare]
-        if self.clashing:
-            pools.append(self.clashing + self.wanted + self.spare)
-        for movers in filter(None, _subsets(self.frame, atoms)):
-            yield from filter(None, (self._placed(movers, pool) for pool in pools))
+        for movers in self.frame.subsets(atoms)[:-1]:
+            yield from self._placed(movers, self.parking)
             if self.space.places.uneven_mask:  # an uneven goal must wait for the places above it
                 slots = [FREE if atom in movers else slot for atom, slot in enumerate(self.slots)]
-                yield from filter(None, [self._assigned(self.state.side, slots, movers, self.spare)])
+                yield self._assigned(self.state.side, slots, movers, self.spare)
 
-    def _freed(self, atoms: Iterable[int]) -> Iterator[State]:
+    def _freed(self, atoms: Sequence[int]) -> Iterator[State]:
         """Some of the atoms set free: a concat or an all-reduce."""
-        for movers in filter(None, _subsets(self.frame, atoms)):
+        for movers in self.frame.subsets(atoms)[:-1]:
             yield state_of(self.state.side, [FREE if a in movers else s for a, s in enumerate(self.slots)])
 
     def _runs(self) -> Iterator[State]:
@@ -181,7 +184,7 @@ class Proposals:
         pools = [self.unwanted + self.spare, self.spare + self.unwanted] if self.unwanted else [self.spare]
         if self.clashing:
             pools.append(self.clashing + self.unwanted + self.spare)
-        for holders in _subsets(space.frames[-1], loose):
+        for holders in space.frames[-1].subsets(loose):
             slots = [now[a] if a in holders and keeps[a] else slot for a, slot in enumerate(base)]
             rest = [atom for atom in holders if not keeps[atom]]
             yield from filter(None, (self._assigned(space.last, list(slots), rest, pool) for pool in pools))
@@ -199,7 +202,7 @@ class Proposals:
         inner = [a for a, slot in enumerate(goal) if slot >= 0 and frame.levels[a] < outermost]
         inner.sort(key=lambda atom: -level_of.get(goal[atom], 0))
         near = [place for place in self.unwanted if level_of[place] < outermost]
-        for movers in filter(None, _subsets(frame, inner)):
+        for movers in frame.subsets(inner)[:-1]:
             for pool in (near + self.spare, self.spare) if near else (self.spare,):
                 slots = [FREE if atom in movers or slot == FILLED else slot for atom, slot in enumerate(goal)]
                 if state := self._assigned(space.last, slots, movers, pool):
@@ -224,19 +227,6 @@ class Proposals:
             for pool in (left + self.wanted + self.spare, self.wanted + self.spare + left):
                 if state := self._assigned(self.state.side, list(slots), displaced, pool):
                     yield state
-
-
-def _subsets(frame: Frame, atoms: Iterable[int]) -> Iterator[list[int]]:
-    """Each way to take the first few of `atoms` of each level and size, or none of them."""
-    kinds: dict[object, list[int]] = {}
-    few = len(frame.atoms) <= _FEW_ATOMS
-    for atom in atoms:
-        kinds.setdefault(frame.kinds[atom] if few else (frame.levels[atom], frame.sizes[atom]), []).append(
-            atom
-        )
-    prefixes = [[same[:count] for count in range(len(same), -1, -1)] for same in kinds.values()]
-    for choice in itertools.product(*prefixes):
-        yield list(itertools.chain(*choice))
 
 
 def every_state(space: Space, state: State) -> Iterator[State]:

@@ -24,7 +24,6 @@ class Bounds:
         frame, goal = space.frames[-1], space.goal
         self.levels = 1 + max([level for frame in space.frames for level in frame.levels], default=0)
         self.owner = {place: frame.levels[atom] for atom, place in enumerate(goal.slots) if place >= 0}
-        self.rates = [sum(self.limits.bandwidths[level : self.levels]) for level in range(self.levels)]
         # Ranks of one domain that want the same tile can share the work of fetching it.
         free = [(size, at) for size, at, slot in zip(frame.sizes, frame.levels, goal.slots) if slot == FREE]
         copies = [math.prod([size for size, at in free if at < level]) for level in range(self.levels + 1)]
@@ -90,7 +89,8 @@ class Bounds:
                 load = self.wanted[level] * (1 if astray >= level else 1 - 1 / parts)
             if load:
                 crossed = max(crossed, level)
-                wire = max(wire, load / self.rates[level])
+                # Links beyond `crossed` help only once a plan is chosen, when its pieces are shared.
+                wire = max(wire, load / sum(self.limits.bandwidths[level : crossed + 1]))
         return crossed, wire
 
     def _steps(self, misplaced: int) -> tuple[int, int]:

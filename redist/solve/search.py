@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from redist.infer.greedy import greedy_steps
 from redist.infer.proposals import Proposals, every_state
-from redist.infer.space import Space, State
+from redist.infer.space import PENDING, Space, State
 from redist.layout.overlap import overlap_between
 from redist.ops import Step, one_dimension_at_a_time
 from redist.solve.arcs import TARGET, Arcs
@@ -29,7 +29,7 @@ from redist.solve.request import Found, Request
 from redist.solve.seeds import last_resort, seeds
 
 # Work is counted in proposals, never in seconds, which would make ranks disagree.
-WORK_LIMIT = 7_000
+WORK_LIMIT = 5_500
 EXHAUSTIVE_DEVICES = 8
 _PRICING_WORK = 80  # pricing one step rank by rank, on a small mesh
 _SLACK = 1 + 1e-9  # lets equally cheap plans through, so that the solver can prefer the simpler
@@ -66,6 +66,7 @@ class Search:
         # Without an exchange, plans are longer and take more finding.
         self.work_limit = WORK_LIMIT * (40 if self.exhaustive else 1 if "exchange" in request.ops else 2)
 
+        self.least_step = 0.0 if self.own_prices else min(request.cluster.limits.latencies)
         self.reached: dict[State, float] = {}
         self.expanded: dict[Hashable, float] = {}
         self.outlooks: dict[State, Outlook] = {}
@@ -115,14 +116,19 @@ class Search:
 
     def _expand(self, state: State, spent: float) -> None:
         proposals = Proposals(self.space, state).states(self.request.ops)
+        pending = state.slots.count(PENDING)
         if self.exhaustive:
             proposals = itertools.chain(proposals, every_state(self.space, state))
-        for after in dict.fromkeys(proposals):
+        for after in dict.fromkeys(filter(None, proposals)):
             self.work += 1
             tile = self.space.places.tile(after.held)
             if tile > self.tile_limit:
                 self.refused = min(self.refused, tile)
-            elif tile and spent <= self.reached.get(after, math.inf):
+                continue
+            # Any step but a split takes at least a start-up, which spares pricing many of them.
+            only_splits = after.held & state.held == state.held and after.slots.count(PENDING) == pending
+            least = spent if only_splits or not self.bounds.exact else spent + self.least_step
+            if tile and least <= self.reached.get(after, math.inf) and self._is_promising(after, least):
                 for arc in filter(None, self.arcs.between(state, after)):
                     self._offer(arc, after, spent)
 
