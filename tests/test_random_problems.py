@@ -59,6 +59,7 @@ def check_problem(problem, seed):
 @given(SEEDS)
 @example(113)  # a gather, then fewer ranks
 @example(962)  # a copied head, sent to a rank that has it
+@example(4337)  # a relocate to a rank whose tile holds the new one
 @example(6121)  # a relocate of copied heads
 @example(3015)  # a scalar with many copies
 def test_any_problem(seed):

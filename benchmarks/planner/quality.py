@@ -46,15 +46,23 @@ def report(mindspore_python, *, live):
             options = {"cluster": "reference", "ops": ops, "memory_limit": limit}
             plans = {p.name: redist.plan(p.source, p.target, dtype=p.dtype, **options) for p in problems}
             saved = {name: plan.to_dict() for name, plan in plans.items()}
-            summary = yardstick.summarize(yardstick.measure(saved, folder, ops))
+            measured = yardstick.measure(saved, folder, ops)
+            summary = yardstick.summarize(measured)
             own = geometric_mean(plan.cost.seconds / plan.floor for plan in plans.values() if plan.floor)
             ratios = [f"{ratio:.3f}" for ratio in (*map(summary.get, COLUMNS), own)]
             unfinished = sum(not plan.complete for plan in plans.values())
             rows.append([ops, limit, *ratios, *(f"{summary[key]:g}" for key in COUNTS), unfinished])
             if (ops, limit) == SETTINGS[0]:
-                measured = [row for row in yardstick.measure(saved, folder) if row["suite"] == "models"]
-                ties = sum(
-                    abs(min(row["peers"].values()) - row["ours"]) <= 0.01 * row["ours"] for row in measured
-                )
+                remarks = remarks_on(measured, plans)
     print_table("Plan quality (modelled)", rows)
-    print(f"\nWithin 1% of the best peer on {ties} of the {len(measured)} model transitions.")
+    print("", *remarks, sep="\n")
+
+
+def remarks_on(measured, plans):
+    models = [row for row in measured if row["suite"] == "models"]
+    ties = sum(abs(min(row["peers"].values()) - row["ours"]) <= 0.01 * row["ours"] for row in models)
+    floors = geometric_mean(plans[row["name"]].floor / row["floor"] for row in measured if row["floor"])
+    return [
+        f"The default plan is within 1% of the best peer on {ties} of the {len(models)} model transitions.",
+        f"redist's own floor is {floors:.3f} times the yardstick's, where that has one.",
+    ]

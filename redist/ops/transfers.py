@@ -110,7 +110,7 @@ class Relocate(PointToPoint):
 
 def _nearest_pairs(overlap: Overlap, domains: Sequence[int]) -> np.ndarray:
     old, new = overlap.old, overlap.new
-    has_it = (overlap.kept == new.elements) & (old.term[overlap.own] == new.term)
+    has_it = (overlap.own >= 0) & (old.tile[overlap.own] == new.tile) & (old.term[overlap.own] == new.term)
     waiting = np.flatnonzero(~has_it & (new.elements > 0))
     wanted, offered = (new.tile * old.terms + new.term)[waiting], old.tile * old.terms + old.term
     idle, pairs = np.arange(len(old.ranks)), []
