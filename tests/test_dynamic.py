@@ -38,7 +38,8 @@ def test_a_bound_plan_is_right_at_any_allowed_size(seed):
     target = random_layout(rng, rng.choice([first, rng.choice(small)]), len(other), 0.1) | {"shape": other}
     problem = {"shape": shape, "dtype": "int32", "source": source, "target": target}
     ops = rng.choice(["all", "portable"]) if source["arrangement"] == target["arrangement"] else "all"
-    plan = redist.plan(*ends(problem), dtype="int32", ops=ops, hints={"b": rng.choice([1, 24, 4096])})
+    hints = {name: rng.choice([1, 24, 256]) for name in "bs" if name in "".join(map(str, shape))}
+    plan = redist.plan(*ends(problem), dtype="int32", ops=ops, hints=hints)
     plan.verify()
     loaded = Plan.from_dict(json.loads(json.dumps(plan.to_dict())))
     assert loaded == plan and loaded.cost == plan.cost
@@ -76,6 +77,12 @@ def test_hints_decide_and_binding_does_not_search(monkeypatch):
 def test_flattening_needs_no_table_of_runs():
     plan = redist.plan(*parse("_, _, tp of (b, s, 4096)", "tp of (4096*b*s)"), hints={"b": 512, "s": 2**15})
     assert [step.op for step in plan.steps] == ["reshape", "permute", "reshape"] and plan.cost.seconds > 0
+
+
+def test_a_reshape_of_too_many_runs_is_refused():
+    plan = redist.plan(*parse("_, _, tp of (b, s, 8)", "tp of (8*b*s)"), hints={"b": 1, "s": 1})
+    with pytest.raises(RedistError, match="more than the limit of 4,194,304 runs"):
+        plan.bind(b=4099, s=4111).program(0)
 
 
 def test_a_local_reshape_of_two_dynamic_dimensions_is_free():
