@@ -12,7 +12,7 @@ from redist.dynamic import StandIns
 from redist.errors import RedistError, one_of, shown
 from redist.infer.greedy import greedy_steps
 from redist.layout import Layout
-from redist.ops import OPERATOR_SETS, Step
+from redist.ops import OPERATOR_SETS
 from redist.plans import Plan
 from redist.problems import check_problem
 from redist.solve.request import Request
@@ -37,16 +37,16 @@ def plan(
     `hints` gives typical values for the symbols of a dynamic shape.
     """
     dtype = check_problem(source, target, dtype)
-    options = (
-        dtype,
-        cost_model(cluster),
-        one_of("operator set", ops, OPERATOR_SETS),
-        checked_limit(memory_limit),
-    )
+    model = cost_model(cluster)
+    ops, limit = one_of("operator set", ops, OPERATOR_SETS), checked_limit(memory_limit)
     if hints or source._is_dynamic or target._is_dynamic:
-        return _dynamic_plan(StandIns(source, target, hints or {}), *options)
+        stand_ins = StandIns(source, target, hints or {})
+        ends = stand_ins.source, stand_ins.target
+        request = Request(*ends, dtype, model, OPERATOR_SETS[ops], stand_ins.weight, fixed_sizes=False)
+        return _in_symbols(_searched(request, ops, limit), stand_ins)
     # A function may price differently tomorrow, so only plans for clusters are remembered.
-    return (_remembered_plan if isinstance(options[1], Cluster) else _plan)(source, target, *options)
+    planner = _remembered_plan if isinstance(model, Cluster) else _plan
+    return planner(source, target, dtype, model, ops, limit)
 
 
 def greedy_plan(source: Layout, target: Layout, *, dtype: Any = "bfloat16", cluster: Any = "h100") -> Plan:
@@ -57,8 +57,8 @@ def greedy_plan(source: Layout, target: Layout, *, dtype: Any = "bfloat16", clus
     dtype = check_problem(source, target, dtype)
     if source._is_dynamic:
         stand_ins = StandIns(source, target, {})
-        steps = stand_ins.symbolic(greedy_steps(stand_ins.source, stand_ins.target))
-        return Plan._made(source, target, steps, dtype, cost_model(cluster), _sizes=stand_ins.sizes)
+        found = greedy_plan(stand_ins.source, stand_ins.target, dtype=dtype, cluster=cluster)
+        return _in_symbols(found, stand_ins)
     return Plan._made(source, target, tuple(greedy_steps(source, target)), dtype, cost_model(cluster))
 
 
@@ -81,33 +81,26 @@ def checked_limit(limit: Any) -> int | str | None:
     return int(limit)
 
 
-def _search(request: Request, limit: int | str | None) -> tuple[list[Step], bool]:
-    from redist.solve.limits import (
-        cheapest_steps,  # a third of the core, which `import redist` can do without
-    )
+def _searched(request: Request, ops: str, limit: int | str | None) -> Plan:
+    # The search is a third of the core, which `import redist` can do without.
+    from redist.solve.limits import cheapest_steps
 
-    return cheapest_steps(request, limit)
+    steps, complete = cheapest_steps(request, limit)
+    made = Plan._made(request.source, request.target, tuple(steps), request.dtype, request.model)
+    return made._replace(ops=ops, memory_limit=limit, complete=complete)
 
 
 def _plan(
     source: Layout, target: Layout, dtype: str, model: CostModel, ops: str, limit: int | str | None
 ) -> Plan:
-    steps, complete = _search(Request(source, target, dtype, model, OPERATOR_SETS[ops]), limit)
-    return Plan._made(
-        source, target, tuple(steps), dtype, model, ops=ops, memory_limit=limit, complete=complete
-    )
+    return _searched(Request(source, target, dtype, model, OPERATOR_SETS[ops]), ops, limit)
 
 
 _remembered_plan = lru_cache(maxsize=4096)(_plan)
 
 
-def _dynamic_plan(
-    stand_ins: StandIns, dtype: str, model: CostModel, ops: str, limit: int | str | None
-) -> Plan:
-    request = Request(
-        stand_ins.source, stand_ins.target, dtype, model, OPERATOR_SETS[ops], stand_ins.weight, False
-    )
-    steps, complete = _search(request, limit)
+def _in_symbols(found: Plan, stand_ins: StandIns) -> Plan:
+    """A plan for the stand-ins as one for their dynamic problem."""
     source, target = stand_ins.ends
-    options = {"ops": ops, "memory_limit": limit, "complete": complete, "_sizes": stand_ins.sizes}
-    return Plan._made(source, target, stand_ins.symbolic(steps), dtype, model, **options)
+    steps = stand_ins.symbolic(found.steps)
+    return found._replace(source=source, target=target, steps=steps, _sizes=stand_ins.sizes)
