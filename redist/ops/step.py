@@ -48,7 +48,7 @@ class Step(Value):
 
     @property
     def _overlap(self) -> Overlap:
-        return overlap_between(self.source, self.result, self._every_copy and bool(self.source._cuts))
+        return overlap_between(self.source, self.result, self._every_copy)
 
     def _saved(self) -> dict[str, Any]:
         """Who talks to whom, as JSON."""
