@@ -20,9 +20,9 @@ import torch
 import torch.distributed as dist
 
 import redist
+from redist.base.text import table
 from redist.calibration import fit_live
 from redist.calibration.live import Job
-from redist.text import table
 
 CLEAR_GAP = 1.2
 

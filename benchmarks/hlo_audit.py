@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from redist.text import table
+from redist.base.text import table
 
 AUDIT = "import sys; from redist.cli import main; sys.exit(main(['audit', sys.argv[1], '--json']))"
 XLA_PARSE = "import sys; from jaxlib import _hlo; _hlo.hlo_module_from_text(open(sys.argv[1]).read())"

@@ -14,8 +14,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from redist import Layout, Mesh
+from redist.base.text import bytes_text, seconds_text, table
 from redist.model import ModelPlan, plan_model, read_model
-from redist.text import bytes_text, seconds_text, table
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 HIDDEN, LAYERS, DENSE_LAYERS, EXPERTS, VOCABULARY = 7168, 61, 3, 256, 129280

@@ -10,11 +10,11 @@ import argparse
 import json
 import statistics
 
+from redist.base.files import read_text
+from redist.base.text import table
 from redist.calibration.logs import read_log
 from redist.calibration.sweeps import Sweep, median_error, ratios
 from redist.cost import load_cluster
-from redist.files import read_text
-from redist.text import table
 
 RANGES = {"to 64 KiB": (0, 2**16), "to 16 MiB": (2**16, 2**24), "larger": (2**24, float("inf"))}
 

@@ -27,7 +27,7 @@ from torch.distributed.tensor._collective_utils import shard_dim_alltoall
 
 import redist
 import redist.torch
-from redist.text import table
+from redist.base.text import table
 
 RANKS = 4
 SWAP = (Shard(0), Shard(1)), (Shard(1), Shard(0))

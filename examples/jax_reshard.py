@@ -14,8 +14,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import redist
+from redist.base.text import bytes_text
 from redist.jax import reshard, to_layout
-from redist.text import bytes_text
 
 
 def main() -> None:

@@ -25,6 +25,16 @@ __all__ = [
 ]
 
 
+def _html(value: Layout | Plan) -> str:
+    from redist.plot.html import layout_html, plan_html
+
+    return layout_html(value) if isinstance(value, Layout) else plan_html(value)
+
+
+# Jupyter asks the object itself for its picture. It is given here, so that the core knows nothing of drawing.
+Layout._repr_html_ = Plan._repr_html_ = _html  # type: ignore[attr-defined]
+
+
 def __getattr__(name: str) -> Any:
     """Whole-model planning is loaded on first use, to keep `import redist` quick."""
     if name in ("ModelPlan", "plan_model"):

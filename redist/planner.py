@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from redist.base.text import parse_size
 from redist.cost import Cluster, CostModel, cost_model
-from redist.dynamic import StandIns
 from redist.errors import RedistError, one_of, shown
 from redist.infer.greedy import greedy_steps
-from redist.layout import Layout
+from redist.layout import Layout, is_dynamic
 from redist.ops import OPERATOR_SETS
-from redist.plans import Plan
-from redist.problems import check_problem
+from redist.plans import Plan, changed_plan, in_symbols, make_plan
+from redist.plans.dynamic import StandIns
+from redist.plans.problems import check_problem
 from redist.solve.request import Request
-from redist.text import parse_size
 
 
 def plan(
@@ -39,11 +39,11 @@ def plan(
     dtype = check_problem(source, target, dtype)
     model = cost_model(cluster)
     ops, limit = one_of("operator set", ops, OPERATOR_SETS), checked_limit(memory_limit)
-    if hints or source._is_dynamic or target._is_dynamic:
+    if hints or is_dynamic(source) or is_dynamic(target):
         stand_ins = StandIns(source, target, hints or {})
         ends = stand_ins.source, stand_ins.target
         request = Request(*ends, dtype, model, OPERATOR_SETS[ops], stand_ins.weight, fixed_sizes=False)
-        return _in_symbols(_searched(request, ops, limit), stand_ins)
+        return in_symbols(_searched(request, ops, limit), stand_ins)
     # A function may price differently tomorrow, so only plans for clusters are remembered.
     planner = _remembered_plan if isinstance(model, Cluster) else _plan
     return planner(source, target, dtype, model, ops, limit)
@@ -55,11 +55,11 @@ def greedy_plan(source: Layout, target: Layout, *, dtype: Any = "bfloat16", clus
     It looks at neither time nor memory; `cluster` only prices the result.
     """
     dtype = check_problem(source, target, dtype)
-    if source._is_dynamic:
+    if is_dynamic(source):
         stand_ins = StandIns(source, target, {})
         found = greedy_plan(stand_ins.source, stand_ins.target, dtype=dtype, cluster=cluster)
-        return _in_symbols(found, stand_ins)
-    return Plan._made(source, target, tuple(greedy_steps(source, target)), dtype, cost_model(cluster))
+        return in_symbols(found, stand_ins)
+    return make_plan(source, target, tuple(greedy_steps(source, target)), dtype, cost_model(cluster))
 
 
 def clear_caches() -> None:
@@ -86,8 +86,8 @@ def _searched(request: Request, ops: str, limit: int | str | None) -> Plan:
     from redist.solve.limits import cheapest_steps
 
     steps, complete = cheapest_steps(request, limit)
-    made = Plan._made(request.source, request.target, tuple(steps), request.dtype, request.model)
-    return made._replace(ops=ops, memory_limit=limit, complete=complete)
+    made = make_plan(request.source, request.target, tuple(steps), request.dtype, request.model)
+    return changed_plan(made, ops=ops, memory_limit=limit, complete=complete)
 
 
 def _plan(
@@ -97,10 +97,3 @@ def _plan(
 
 
 _remembered_plan = lru_cache(maxsize=4096)(_plan)
-
-
-def _in_symbols(found: Plan, stand_ins: StandIns) -> Plan:
-    """A plan for the stand-ins as one for their dynamic problem."""
-    source, target = stand_ins.ends
-    steps = stand_ins.symbolic(found.steps)
-    return found._replace(source=source, target=target, steps=steps, _sizes=stand_ins.sizes)

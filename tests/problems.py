@@ -5,7 +5,7 @@ import math
 import random
 from pathlib import Path
 
-from redist.problems import problem_from_dict
+from redist.plans.problems import problem_from_dict
 
 ROOT = Path(__file__).parent.parent
 CORPUS = ROOT / "benchmarks" / "data" / "corpus"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import redist
 from redist import Layout, Plan, RedistError
-from redist.problems import Problem, problem_to_dict
+from redist.plans.problems import Problem, problem_to_dict
 from tests.problems import ARRANGEMENTS, ends, random_layout
 from tests.test_random_problems import check_plan
 

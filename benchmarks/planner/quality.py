@@ -12,7 +12,7 @@ from statistics import geometric_mean
 import redist
 from benchmarks import yardstick
 from benchmarks.planner import DATA, corpus, print_table
-from redist.problems import problem_from_dict
+from redist.plans.problems import problem_from_dict
 
 SETTINGS = [("all", "auto"), ("all", None), ("portable", "auto"), ("portable", None), ("mindspore", None)]
 COLUMNS = ["best peer", "mindspore", "dtensor", "dtensor_mincost", "xla", "over floor"]

@@ -15,8 +15,8 @@ import numpy as np
 
 import redist
 from benchmarks.planner import corpus, print_table
-from redist.problems import problem_from_dict
-from redist.text import seconds_text
+from redist.base.text import seconds_text
+from redist.plans.problems import problem_from_dict
 
 
 def row(what, peer, ours, theirs, target):

@@ -8,10 +8,10 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from redist.base.files import read_text
 from redist.calibration.sweeps import OPS, Sweep
 from redist.calibration.tables import ITEMSIZES, Row, Table, find_tables
 from redist.errors import RedistError, located
-from redist.files import read_text
 
 MAX_LOG_BYTES = 2**28
 MAX_RANKS = 2**20

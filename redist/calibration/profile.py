@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from redist.base.text import bytes_text, parse_size, printable, table
 from redist.calibration.fitting import Figure, fit_figures
 from redist.calibration.logs import MAX_RANKS, read_log
 from redist.calibration.sweeps import OPS, Sweep, median_error, ratios
 from redist.cost import Cluster, load_cluster
 from redist.cost.profiles import RANGES, cluster_from_dict, cluster_to_dict
 from redist.errors import RedistError, located, one_of, whole_number
-from redist.text import bytes_text, parse_size, printable, table
 
 _GPU_BASES = ("h100", "a100", "pcie")
 _POOR_FIT = 0.25

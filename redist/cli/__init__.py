@@ -10,9 +10,9 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
+from redist.base.text import printable
 from redist.cli import commands
 from redist.errors import RedistError, WrongPlanError
-from redist.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,20 +5,3 @@ from redist.cost.floor import floor_seconds
 from redist.cost.price import Cost, CostModel, cost_model, step_cost, step_seconds, total_cost
 from redist.cost.profiles import load_cluster
 from redist.cost.traffic import GroupTraffic, PairTraffic, collective_traffic, pair_traffic, step_traffic
-
-__all__ = [
-    "Cluster",
-    "Cost",
-    "CostModel",
-    "GroupTraffic",
-    "PairTraffic",
-    "collective_traffic",
-    "cost_model",
-    "floor_seconds",
-    "load_cluster",
-    "pair_traffic",
-    "step_cost",
-    "step_seconds",
-    "step_traffic",
-    "total_cost",
-]

@@ -9,13 +9,25 @@ from typing import Any
 
 import numpy as np
 
+from redist.base.dtypes import ITEMSIZE
 from redist.cost.cluster import Cluster
 from redist.cost.profiles import load_cluster
 from redist.cost.traffic import exchange_totals, step_traffic
-from redist.dtypes import ITEMSIZE
 from redist.errors import RedistError, shown
-from redist.layout import Layout
-from redist.ops import AllReduce, Collective, Exchange, Permute, PointToPoint, Reshape, Step
+from redist.layout import Layout, largest_tile
+from redist.ops import (
+    AllReduce,
+    Collective,
+    Exchange,
+    Permute,
+    PointToPoint,
+    Reshape,
+    Step,
+    flows_of,
+    listed_transfers,
+    overlap_of,
+    padded_elements,
+)
 
 CostModel = Cluster | Callable[[Step, str], float]
 
@@ -49,7 +61,7 @@ def step_seconds(step: Step, dtype: str, model: CostModel) -> float:
 
 
 def step_cost(step: Step, dtype: str, model: CostModel) -> Cost:
-    old, new = step.source._largest_tile, step.result._largest_tile
+    old, new = largest_tile(step.source), largest_tile(step.result)
     moved, staged = _moved_and_staged(step)
     live = max(old, new) if type(step) is Reshape else old + new + staged
     size = ITEMSIZE[dtype]
@@ -57,7 +69,7 @@ def step_cost(step: Step, dtype: str, model: CostModel) -> Cost:
 
 
 def total_cost(source: Layout, dtype: str, costs: Sequence[Cost]) -> Cost:
-    tile = source._largest_tile * ITEMSIZE[dtype]
+    tile = largest_tile(source) * ITEMSIZE[dtype]
     return Cost(
         sum((cost.seconds for cost in costs), 0.0),
         sum(cost.bytes for cost in costs),
@@ -70,16 +82,18 @@ def _moved_and_staged(step: Step) -> tuple[int, int]:
     """The elements that all ranks send, and the most that one holds in message buffers."""
     if isinstance(step, AllReduce):
         members = step.groups.shape[1]
-        return 2 * (members - 1) * _total(step._overlap.old.elements) // members, 0
+        return 2 * (members - 1) * _total(overlap_of(step).old.elements) // members, 0
     if isinstance(step, Collective):
         members = step.groups.shape[1]
         packed_sides = 2 if isinstance(step, Permute) else 1
-        return step.groups.size * (members - 1) * step._padded, packed_sides * members * step._padded
-    if isinstance(step, Exchange) and step._transfers is None:
+        return step.groups.size * (members - 1) * padded_elements(
+            step
+        ), packed_sides * members * padded_elements(step)
+    if isinstance(step, Exchange) and listed_transfers(step) is None:
         sent, received, _ = exchange_totals(step)
         return _total(received), int(sent.max() + received.max())
     if isinstance(step, PointToPoint):
-        *ends, elements = step._flows()
+        *ends, elements = flows_of(step)
         busiest = (np.bincount(np.unique(end, return_inverse=True)[1], elements, 1).max() for end in ends)
         return _total(elements), int(sum(busiest))
     return 0, 0

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from redist.base.files import read_text
 from redist.cost.cluster import ALGORITHMS, Cluster, Efficiency
 from redist.cost.links import WIRINGS, Level
 from redist.errors import RedistError, check_keys, located, one_of, shown, unknown, whole_number
-from redist.files import read_text
 
 FORMAT = 1
 NAMES = ("a100", "ascend910b", "gb200", "h100", "loopback", "pcie", "reference", "tpu-v5e", "tpu-v5p")

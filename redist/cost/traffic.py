@@ -13,8 +13,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from redist.layout import largest_tile, rank_order
 from redist.layout.overlap import expand
-from redist.ops import AllReduce, Collective, Exchange, Groups, PointToPoint, Step
+from redist.ops import (
+    AllReduce,
+    Collective,
+    Exchange,
+    Groups,
+    PointToPoint,
+    Step,
+    flows_of,
+    group_size,
+    listed_transfers,
+    overlap_of,
+    padded_elements,
+    rule_copy,
+    rule_supplier,
+    unlisted_groups,
+)
 
 MAX_LISTED_PAIRS = 2**20
 MAX_NEIGHBOUR_PAIRS = 2**24
@@ -58,7 +74,7 @@ def collective_traffic(op: str, groups: np.ndarray, nbytes: Any, domains: Sequen
 @lru_cache(maxsize=4096)
 def group_spreads(groups: Groups, domains: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
     """The spreads of groups, found from their digits alone where each lies inside or outside each domain."""
-    order, digits = groups.mesh._order, groups.digits
+    order, digits = rank_order(groups.mesh), groups.digits
     if isinstance(order, range) and all(
         order.start % domain == 0
         and (
@@ -106,24 +122,32 @@ def pair_traffic(
 def step_traffic(step: Step, itemsize: float, domains: Sequence[int]) -> Traffic | None:
     """None for a step that sends nothing."""
     if isinstance(step, Collective):
-        whole = step.source._largest_tile if isinstance(step, AllReduce) else step._padded * step._members
-        if isinstance(step._groups, Groups):
-            return GroupTraffic(step.op, whole * itemsize, group_spreads(step._groups, tuple(domains)))
+        whole = (
+            largest_tile(step.source)
+            if isinstance(step, AllReduce)
+            else padded_elements(step) * group_size(step)
+        )
+        if groups := unlisted_groups(step):
+            return GroupTraffic(step.op, whole * itemsize, group_spreads(groups, tuple(domains)))
         return collective_traffic(step.op, step.groups, whole * itemsize, domains)
-    if isinstance(step, Exchange) and step._transfers is None and step._overlap.fan.sum() > MAX_LISTED_PAIRS:
+    if (
+        isinstance(step, Exchange)
+        and listed_transfers(step) is None
+        and overlap_of(step).fan.sum() > MAX_LISTED_PAIRS
+    ):
         loads, peers = _dense_exchange(step, domains)
         return PairTraffic(tuple((loads * itemsize).tolist()), peers)
     if isinstance(step, PointToPoint):
-        sender, receiver, elements = step._flows()
+        sender, receiver, elements = flows_of(step)
         return pair_traffic(sender, receiver, elements * float(itemsize), domains)
     return None
 
 
 def exchange_totals(step: Exchange) -> tuple[np.ndarray, np.ndarray, int]:
     """Under an exchange's rule: the elements each position sends and receives, and the most peers."""
-    overlap = step._overlap
+    overlap = overlap_of(step)
     old, new, own = overlap.old, overlap.new, overlap.own
-    copy = step._chosen_copy(np.arange(len(own)))
+    copy = rule_copy(step, np.arange(len(own)))
     label, tile, elements, receivers = overlap.demand(new.term * old.copies + copy)
     asked = old.holder[tile, *np.divmod(label, old.copies)]
     # What a rank has already was counted above as asked of the copy that its rule names.
@@ -141,19 +165,21 @@ def _dense_exchange(step: Exchange, domains: Sequence[int]) -> tuple[np.ndarray,
 
     A domain with too many neighbours to list is priced as if its traffic left it.
     """
-    overlap = step._overlap
+    overlap = overlap_of(step)
     old, new = overlap.old, overlap.new
     sent, received, peers = exchange_totals(step)
     levels = len(domains) + 1
     out, into = np.zeros((len(old.ranks), levels)), np.zeros((len(new.ranks), levels))
     size = max([size for size in domains if size * len(new.ranks) <= MAX_NEIGHBOUR_PAIRS], default=1)
-    sorted_ranks = old.ranks[old._by_rank]
+    sorted_ranks = old.ranks[old.by_rank]
     for batch in np.array_split(np.arange(len(new.ranks)), 1 + size * len(new.ranks) // 2**18):
         base = new.ranks[batch] // size * size
         first, last = np.searchsorted(sorted_ranks, [base, base + size])
         neighbour, row = expand(first, last - first)
-        sender, receiver = old._by_rank[neighbour], batch[row]
-        chosen = (step._supplier(receiver, old.tile[sender]) == sender) & (overlap.own[receiver] != sender)
+        sender, receiver = old.by_rank[neighbour], batch[row]
+        chosen = (rule_supplier(step, receiver, old.tile[sender]) == sender) & (
+            overlap.own[receiver] != sender
+        )
         sender, receiver = sender[chosen], receiver[chosen]
         level = level_between(old.ranks[sender], new.ranks[receiver], domains)
         elements = overlap.shared(sender, receiver)

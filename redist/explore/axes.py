@@ -12,9 +12,9 @@ import numpy as np
 from redist.cost import GroupTraffic
 from redist.cost.traffic import Traffic
 from redist.errors import RedistError
-from redist.layout import Layout
+from redist.layout import Layout, block_count, digits_of, has_default_ranks, is_all_even
 from redist.layout.mesh import Digit, boundaries, is_chain
-from redist.ops import Collective, Concat, Groups, Step
+from redist.ops import Collective, Concat, Groups, Step, group_size
 from redist.plans import Plan
 
 
@@ -31,14 +31,16 @@ class AxisSymbols:
         self.mesh, self.domains = plan.source.mesh, [size for size in domains if size > 1]
         self.all_domains = domains
         self.strides = sorted(set().union(*(boundaries(layout.mesh) for layout in layouts)))
-        if not all(layout.mesh._is_default and layout.mesh.size == self.mesh.size for layout in layouts):
+        if not all(
+            has_default_ranks(layout.mesh) and layout.mesh.size == self.mesh.size for layout in layouts
+        ):
             raise _refusal("its meshes do not all have the ranks 0, 1, 2, ... in order")
-        if not all(layout._all_even for layout in layouts):
+        if not all(is_all_even(layout) for layout in layouts):
             raise _refusal("it cuts a dimension unevenly")
         if not is_chain([*self.strides, *(size for size in domains if size < self.mesh.size)]):
             raise _refusal("its axes do not nest in each other and in the cluster's levels")
         self.symbolic = {1: sympy.Integer(1)}
-        for name, (stride, size) in reversed(self.mesh._digits.items()):
+        for name, (stride, size) in reversed(digits_of(self.mesh).items()):
             inner = self.symbolic[stride]
             self.symbolic |= {s: inner * (s // stride) for s in self.strides if stride < s < stride * size}
             if size > 1:
@@ -54,7 +56,7 @@ class AxisSymbols:
         whole = step.result if isinstance(step, Concat) else step.source
         growth = self._tile_growth(whole)
         ranks = self.symbolic[self.mesh.size] / self.mesh.size
-        share = (members - 1) / members * step._members / (step._members - 1)
+        share = (members - 1) / members * group_size(step) / (group_size(step) - 1)
         traffic = numeric._replace(nbytes=numeric.nbytes * growth, spreads=(spread,))
         return traffic, moved * growth * ranks * share
 
@@ -92,7 +94,11 @@ class AxisSymbols:
 
     def _tile_growth(self, layout: Layout) -> Any:
         axes = list(itertools.chain(*layout.tensor_map))
-        return layout._count(axes) / self._count(map(layout.mesh._digits.__getitem__, axes)) if axes else 1
+        return (
+            block_count(layout, axes) / self._count(map(digits_of(layout.mesh).__getitem__, axes))
+            if axes
+            else 1
+        )
 
 
 def _refusal(cause: str) -> RedistError:

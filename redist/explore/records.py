@@ -9,17 +9,17 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from redist.base.dtypes import ITEMSIZE
 from redist.cost import Cluster, cost_model
-from redist.dtypes import ITEMSIZE
-from redist.dynamic import Sizes, bind_layout, symbol_names
 from redist.errors import RedistError, listed, located, shown, whole_number
 from redist.explore.common import instance_of
-from redist.layout import Layout, Mesh
+from redist.layout import Layout, Mesh, tensor_map_text
 from redist.layout.notation import mesh_text
 from redist.planner import plan
-from redist.plans import Plan
-from redist.problems import check_problem
-from redist.report import cluster_name, greedy_cost, steps_text
+from redist.plans import Plan, at_hints
+from redist.plans.dynamic import Sizes, bind_layout, symbol_names
+from redist.plans.problems import check_problem
+from redist.plans.report import cluster_name, greedy_cost, steps_text
 
 Record = dict[str, Any]
 
@@ -90,7 +90,9 @@ def pair_costs(
     ends = [instance_of(Layout, "each layout", layout) for layout in given]
     alike = len({(end.mesh, end.shape) for end in ends}) == 1
     names = (
-        layouts if isinstance(layouts, Mapping) else [end._map_text() if alike else str(end) for end in ends]
+        layouts
+        if isinstance(layouts, Mapping)
+        else [tensor_map_text(end) if alike else str(end) for end in ends]
     )
     model, records = cost_model(cluster), []
     for (start, source), (goal, target) in itertools.product(dict(zip(names, ends)).items(), repeat=2):
@@ -104,7 +106,7 @@ def pair_costs(
 
 def _figures(found: Plan) -> Record:
     return {
-        "tensor_bytes": math.prod(found._typical.source.shape) * ITEMSIZE[found.dtype],
+        "tensor_bytes": math.prod(at_hints(found).source.shape) * ITEMSIZE[found.dtype],
         **dataclasses.asdict(found.cost),
         "floor": found.floor,
         "greedy_seconds": greedy_cost(found).seconds,
@@ -119,7 +121,7 @@ def _several(what: str, given: Any) -> tuple[Any, ...]:
 
 
 def _on_mesh(layout: Layout, mesh: Mesh) -> Layout:
-    return Layout.parse(layout._map_text(), mesh=mesh, shape=layout.shape)
+    return Layout.parse(tensor_map_text(layout), mesh=mesh, shape=layout.shape)
 
 
 def _joined(*parts: Mapping[str, Any]) -> Record:

@@ -8,17 +8,17 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from redist import planner
+from redist.base.dtypes import ITEMSIZE
+from redist.base.text import bytes_text, seconds_text
 from redist.cost import Cluster, step_traffic
-from redist.dtypes import ITEMSIZE
 from redist.errors import RedistError
 from redist.explore.common import TIE, instance_of
 from redist.layout import Layout
 from redist.ops import OPERATOR_SETS, Collective, PointToPoint
-from redist.plans import Plan
-from redist.report import steps_text
+from redist.plans import Plan, at_hints, changed_plan, make_plan
+from redist.plans.report import steps_text
 from redist.solve.limits import cheapest_steps
 from redist.solve.request import Request
-from redist.text import bytes_text, seconds_text
 
 _NUDGE = 1e-4
 
@@ -40,11 +40,11 @@ def alternatives(plan: Plan) -> list[Alternative]:
     They are the greedy plan, and the best plans under other operator sets, with no memory limit, and
     without each operator that the plan uses.
     """
-    chosen = instance_of(Plan, "the plan", plan)._typical
+    chosen = at_hints(instance_of(Plan, "the plan", plan))
     found = {_outline(chosen): Alternative("", chosen, "")}
     for name, rival in _rivals(chosen):
         if _outline(rival) not in found:
-            found[_outline(rival)] = Alternative(name, rival._replace(name=name), _reason(chosen, rival))
+            found[_outline(rival)] = Alternative(name, changed_plan(rival, name=name), _reason(chosen, rival))
     return sorted(list(found.values())[1:], key=lambda other: other.plan.cost.seconds)
 
 
@@ -66,7 +66,7 @@ def _rivals(plan: Plan) -> Iterator[tuple[str, Plan]]:
         with suppress(RedistError):  # these operators cannot do it within the limit
             request = Request(plan.source, plan.target, plan.dtype, plan.cluster, ops)
             steps, _ = cheapest_steps(request, allowed)
-            yield name, Plan._made(plan.source, plan.target, tuple(steps), plan.dtype, plan.cluster)
+            yield name, make_plan(plan.source, plan.target, tuple(steps), plan.dtype, plan.cluster)
 
 
 def _reason(chosen: Plan, rival: Plan) -> str:

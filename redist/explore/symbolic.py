@@ -11,16 +11,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from redist.base.dtypes import ITEMSIZE
 from redist.cost import Cluster, GroupTraffic, step_traffic
 from redist.cost.traffic import Traffic
-from redist.dtypes import ITEMSIZE
-from redist.dynamic import factors_of
 from redist.errors import RedistError, one_of
 from redist.explore.axes import AxisSymbols
 from redist.explore.choices import decided, larger, rebuilt, smaller, substituted
 from redist.explore.common import instance_of
+from redist.layout import is_even
 from redist.layout.tiles import matching_dimensions
-from redist.plans import Plan
+from redist.plans import Plan, at_hints, dynamic_sizes
+from redist.plans.dynamic import factors_of
 
 LINK_FIGURES = ("bandwidth", "latency", "per_peer")
 
@@ -86,7 +87,7 @@ def formula(plan: Plan, *, axes: bool = False) -> Formula:
     cluster = instance_of(Plan, "the plan", plan).cluster
     if not isinstance(cluster, Cluster):
         raise RedistError("a cost function has no formula; price the plan on a cluster with plan.priced_on")
-    typical, symbol = plan._typical, _Symbols()
+    typical, symbol = at_hints(plan), _Symbols()
     growth = sympy.Mul(*_sizes(plan, symbol)) / (math.prod(typical.source.shape) or 1)
     mesh = AxisSymbols(typical, cluster.domains, symbol) if axes else None
     cluster = _with_symbols(cluster, symbol)
@@ -118,10 +119,10 @@ def _rounded(part: Any) -> Any:
 
 def _sizes(plan: Plan, symbol: _Symbols) -> Iterator[Any]:
     """The source's sizes, with symbols for those that all the traffic is in proportion to."""
-    if plan._sizes:
-        typical = plan._sizes.typical()
+    if sizes := dynamic_sizes(plan):
+        typical = sizes.typical()
         factors = {str(factor): factor for size in plan.source.shape for factor in factors_of(size)[1]}
-        for name, hint in plan._sizes.hints:
+        for name, hint in sizes.hints:
             symbol(name, int(typical(factors[name])) if name in factors else hint)
         yield from plan.source.shape
         return
@@ -130,7 +131,7 @@ def _sizes(plan: Plan, symbol: _Symbols) -> Iterator[Any]:
         dim
         for layout in (plan.source, *(step.result for step in plan.steps))
         for own, theirs in matching_dimensions(shape, layout.shape)
-        if sum(shape[dim] > 1 for dim in own) > 1 or not all(map(layout._is_even, theirs))
+        if sum(shape[dim] > 1 for dim in own) > 1 or not all(is_even(layout, dim) for dim in theirs)
         for dim in own
     }
     for dim, size in enumerate(shape):

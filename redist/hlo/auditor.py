@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
+from redist.base.text import bytes_text, printable, seconds_text, table
 from redist.cost import load_cluster
 from redist.hlo.groups import Rows, collective, result_shape, world_of
 from redist.hlo.module import STRING, Computation, Instruction, Module, bodies, leaves, unquoted
 from redist.hlo.opcodes import MARKERS, TO_LOCAL
 from redist.hlo.parser import as_module
 from redist.hlo.waste import Finding, Inspector
-from redist.text import bytes_text, printable, seconds_text, table
 
 _MAX_COUNT = 2**63
 _TRIP_COUNT = re.compile(r'known_trip_count\\?"\s*:\s*\{(?:\s*\\?"n\\?"\s*:\s*\\?"?(\d{1,18}))?')

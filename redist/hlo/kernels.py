@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from redist.dtypes import numpy_dtype
+from redist.base.dtypes import numpy_dtype
 from redist.errors import RedistError, shown
 from redist.hlo.module import Array, Instruction, numbers
 

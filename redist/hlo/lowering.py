@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from redist.dtypes import identity
+from redist.base.dtypes import identity
 from redist.hlo.module import Array, Builder, Computation, Instruction, braced
 from redist.hlo.opcodes import REDUCTIONS
 from redist.hlo.waste import plan_dtype
 from redist.layout import Layout
 
 if TYPE_CHECKING:
-    from redist import Plan
+    from redist.plans import Plan
 
 _OPCODES = {reduce: opcode for opcode, reduce in REDUCTIONS.items()}
 

@@ -6,8 +6,8 @@ import os
 import re
 from typing import NoReturn
 
+from redist.base.files import read_text
 from redist.errors import RedistError, located, shown
-from redist.files import read_text
 from redist.hlo.checks import check_instruction
 from redist.hlo.module import STRING, Array, Computation, Instruction, Module, Shape
 

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import redist
+from redist import planner
+from redist.base.dtypes import ITEMSIZE
 from redist.cost import Cluster, floor_seconds
-from redist.dtypes import ITEMSIZE
 from redist.errors import RedistError
 from redist.hlo.graph import Graph, Node, Strategy
 from redist.hlo.tiling import Tiling, blocks, refines, sharding_of
@@ -18,7 +18,7 @@ from redist.hlo.waste import plan_dtype
 from redist.layout import Layout
 
 if TYPE_CHECKING:
-    from redist import Plan
+    from redist.plans import Plan
 
 PROPOSALS_PER_SWEEP = 4
 MAX_ROUNDS = 30
@@ -53,7 +53,7 @@ class Mover:
 
     def plan(self, move: Move) -> Plan:
         if move not in self.plans:
-            self.plans[move] = redist.plan(
+            self.plans[move] = planner.plan(
                 *self._ends(move), dtype=move.dtype, cluster=self.cluster, ops="portable"
             )
             self._seconds[move] = self.plans[move].cost.seconds

@@ -14,7 +14,7 @@ from redist.hlo import devices as ids
 from redist.hlo.devices import IOTA, MESH, NUMBERS, REFERENCES
 from redist.hlo.module import STRING, Instruction, Module, leaves, numbers
 from redist.hlo.parser import without_comments
-from redist.layout import Layout, Mesh
+from redist.layout import Layout, Mesh, has_default_ranks, is_even, special_cuts
 
 FORMS = ("iota", "list", "mesh", "shardy")
 UNREDUCED_TAG = "xla.sdy.has_unreduced_axes"
@@ -89,7 +89,8 @@ def to_sharding(layout: Layout, *, form: str = "iota") -> str:
     if not isinstance(layout, Layout):
         raise RedistError(f"expected a redist.Layout, not {shown(layout)}")
     if not all(
-        layout._is_even(d) or (layout.uneven == "ceil" and not layout._cuts) for d in range(len(layout.shape))
+        is_even(layout, d) or (layout.uneven == "ceil" and not special_cuts(layout))
+        for d in range(len(layout.shape))
     ):
         raise RedistError("XLA cuts a dimension only into equal tiles; use uneven='ceil' and no special cuts")
     if layout.reduce not in (("sum", "max", "min") if form == "shardy" else ("sum",)):
@@ -209,14 +210,17 @@ def write(sharding: Sharding, form: str) -> str:
     if form == "shardy":
         if alone:
             return f"#sdy.sharding<mesh<[], device_ids=[{mesh.ranks[0]}]>, []>"
-        writer, order = ids.AxisWriter(mesh, '"'), f", device_ids={list(mesh.ranks)}" * (not mesh._is_default)
+        writer, order = (
+            ids.AxisWriter(mesh, '"'),
+            f", device_ids={list(mesh.ranks)}" * (not has_default_ranks(mesh)),
+        )
         return f"#sdy.sharding<mesh<[{writer.mesh()}]{order}>, {_axes_text(sharding, writer)}>"
     if form == "mesh":
         if alone:
             return f"{{maximal_mesh[device_id={mesh.ranks[0]}]}}"
         writer = ids.AxisWriter(mesh, "'")
         listing = ids.iota_text(mesh.ranks) or ",".join(map(str, mesh.ranks))
-        order = f", device_ids=({listing})" * (not mesh._is_default)
+        order = f", device_ids=({listing})" * (not has_default_ranks(mesh))
         return f"{{mesh[{writer.mesh()}]{order}, {_axes_text(sharding, writer)}}}"
     return f"{{maximal device={mesh.ranks[0]}}}" if alone else _grid_text(sharding, form == "iota")
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import redist
+from redist import planner
+from redist.base.dtypes import ITEMSIZE, check_reduction
 from redist.cost import Cluster, collective_traffic, pair_traffic
-from redist.dtypes import ITEMSIZE, check_reduction
 from redist.errors import RedistError
 from redist.hlo import kernels
 from redist.hlo.demand import Box, Demand
@@ -23,7 +23,7 @@ from redist.hlo.simplifier import local_factor
 from redist.layout import Layout, Mesh
 
 if TYPE_CHECKING:
-    from redist import Plan
+    from redist.plans import Plan
 
 _OPS = {"all-gather": "concat", "all-reduce": "all_reduce", "reduce-scatter": "reduce_scatter"}
 
@@ -123,11 +123,11 @@ class Inspector:
         if key not in self._plans:
             plan = None
             if ends := _ends(result.dims, gathered, reduce, np.array(groups.rows), box):
-                plan = redist.plan(*ends, dtype=dtype, cluster=self.cluster)
+                plan = planner.plan(*ends, dtype=dtype, cluster=self.cluster)
                 if plan.cost.seconds >= self.seconds(
                     collective(instruction), groups, result.size * ITEMSIZE[dtype]
                 ):
-                    quick = redist.plan(*ends, dtype=dtype, cluster=self.cluster, memory_limit=None)
+                    quick = planner.plan(*ends, dtype=dtype, cluster=self.cluster, memory_limit=None)
                     plan = min(plan, quick, key=lambda candidate: candidate.cost.seconds)
             self._plans[key] = plan
         return self._plans[key]

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from redist.cost.traffic import group_spreads
-from redist.layout import Mesh
+from redist.layout import Mesh, digits_of, rank_order
 from redist.layout.mesh import Digit, boundaries, is_chain
 from redist.ops import Groups
 
@@ -27,7 +27,7 @@ def prime_factors(number: int) -> list[int]:
 def atoms_of(mesh: Mesh, other: Mesh, domains: Sequence[int]) -> tuple[Digit, ...]:
     """A mesh's atoms, major first. Two meshes get the same ones whenever they can."""
     strides = {1} | boundaries(mesh)
-    theirs = sorted(boundaries(other)) if other._order == mesh._order else []
+    theirs = sorted(boundaries(other)) if rank_order(other) == rank_order(mesh) else []
     common = [meet(a, b) for a in sorted(strides) for b in theirs for meet in (math.gcd, math.lcm)]
     for stride in (*theirs, *domains, *common):
         if stride not in strides and stride < mesh.size and is_chain([*strides, stride]):
@@ -47,7 +47,7 @@ class Frame:
         self.meshes, self.mesh, self.atoms = meshes, meshes[0], atoms
         self.sizes = [size for _, size in atoms]
         self._subsets: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
-        order = self.mesh._order
+        order = rank_order(self.mesh)
         strides = {stride for stride, _ in atoms}
         # Aligned: each domain is exactly the ranks that some atoms span, so prices have closed forms.
         self.aligned = isinstance(order, range) and all(
@@ -80,7 +80,7 @@ class Frame:
         """The numbers of the atoms that make up some axes, major first."""
         return [
             atom
-            for stride, size in map(mesh._digits.__getitem__, axes)
+            for stride, size in map(digits_of(mesh).__getitem__, axes)
             for atom, digit in enumerate(self.atoms)
             if stride <= digit.stride < stride * size
         ]

@@ -6,7 +6,18 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from redist.infer.rules import infer_moves
-from redist.layout import Layout, Mesh
+from redist.layout import (
+    Layout,
+    Mesh,
+    block_count,
+    cut_of,
+    digits_of,
+    is_all_even,
+    is_even,
+    rank_order,
+    special_cuts,
+    term_count,
+)
 from redist.layout.blocks import PLAIN
 from redist.layout.layout import unchecked_layout
 from redist.layout.mesh import boundaries, factored, is_chain
@@ -23,6 +34,7 @@ from redist.ops import (
     Scale,
     Split,
     Step,
+    between,
 )
 from redist.ops.transfers import taking_turns
 
@@ -43,14 +55,14 @@ def greedy_steps(source: Layout, target: Layout, *, exchange: bool | None = None
         start, end = _on_one_mesh(source, target) or (source, target)
     one_mesh = start.mesh == end.mesh
     if exchange is None:
-        exchange = not one_mesh and {*start.mesh._order} != {*end.mesh._order}
+        exchange = not one_mesh and {*rank_order(start.mesh)} != {*rank_order(end.mesh)}
     walk = _Walk(source, start)
     staying = end.unreduced if one_mesh and start.unreduced and can_stay_pending(start, end) else ()
     walk.all_reduce([axis for axis in start.unreduced if axis not in staying])
     if exchange:
         after = _pending(end, walk.now.unreduced, walk.now.reduce)
         walk.take(Exchange, after, senders=taking_turns(walk.now, after))
-    elif one_mesh and start.shape == end.shape and start._all_even and end._all_even:
+    elif one_mesh and start.shape == end.shape and is_all_even(start) and is_all_even(end):
         walk.follow_rules(end.tensor_map)
     else:
         walk.gather_and_split(end, one_mesh)
@@ -59,16 +71,16 @@ def greedy_steps(source: Layout, target: Layout, *, exchange: bool | None = None
 
 def _pending(layout: Layout, unreduced: tuple[str, ...], reduce: str) -> Layout:
     return unchecked_layout(
-        layout.mesh, layout.shape, layout.tensor_map, unreduced, reduce, layout.uneven, layout._cuts
+        layout.mesh, layout.shape, layout.tensor_map, unreduced, reduce, layout.uneven, special_cuts(layout)
     )
 
 
 def _on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout] | None:
     """Both layouts on the coarsest mesh that refines both meshes, if there is one."""
     strides = boundaries(source.mesh) | boundaries(target.mesh)
-    if source.mesh._order != target.mesh._order or not is_chain(strides):
+    if rank_order(source.mesh) != rank_order(target.mesh) or not is_chain(strides):
         return None
-    if any(end.uneven == "nested" and not end._all_even for end in (source, target)):
+    if any(end.uneven == "nested" and not is_all_even(end) for end in (source, target)):
         return None  # splitting an axis would move its cut points
     mesh, _ = factored(source.mesh, strides)
     return _on_mesh(source, mesh), _on_mesh(target, mesh)
@@ -78,17 +90,17 @@ def _on_mesh(layout: Layout, mesh: Mesh) -> Layout:
     parts = {
         axis: [
             name
-            for name, part in mesh._digits.items()
+            for name, part in digits_of(mesh).items()
             if part.size > 1 and stride <= part.stride < stride * size
         ]
-        for axis, (stride, size) in layout.mesh._digits.items()
+        for axis, (stride, size) in digits_of(layout.mesh).items()
     }
     *tensor_map, unreduced = (
         tuple([part for axis in axes for part in parts[axis]])
         for axes in (*layout.tensor_map, layout.unreduced)
     )
     return unchecked_layout(
-        mesh, layout.shape, tuple(tensor_map), unreduced, layout.reduce, layout.uneven, layout._cuts
+        mesh, layout.shape, tuple(tensor_map), unreduced, layout.reduce, layout.uneven, special_cuts(layout)
     )
 
 
@@ -107,13 +119,13 @@ class _Walk:
 
     def along(self, axes: Sequence[str]) -> Groups:
         mesh = self.now.mesh
-        return Groups(mesh, tuple([mesh._digits[axis] for axis in axes]))
+        return Groups(mesh, tuple([digits_of(mesh)[axis] for axis in axes]))
 
     def all_reduce(self, axes: Sequence[str]) -> None:
         if axes:
             now = self.now
             self.now = _pending(now, tuple([axis for axis in now.unreduced if axis not in axes]), now.reduce)
-            if now._count(axes) > 1:
+            if block_count(now, axes) > 1:
                 self.take(AllReduce, self.now, groups=self.along(axes))
 
     def follow_rules(self, goal: Sequence[tuple[str, ...]]) -> None:
@@ -121,7 +133,8 @@ class _Walk:
         tensor_map = list(now.tensor_map)
         if 1 in mesh.sizes:
             tensor_map, goal = (
-                [tuple(a for a in axes if now._count([a]) > 1) for axes in m] for m in (tensor_map, goal)
+                [tuple(a for a in axes if block_count(now, [a]) > 1) for axes in m]
+                for m in (tensor_map, goal)
             )
         leaving, arriving = [], []
         for has, wants in zip(tensor_map, goal):
@@ -151,40 +164,40 @@ class _Walk:
         }
         kept = set(range(len(start.shape)))
         for dim, axes in enumerate(start.tensor_map):
-            if dim not in same and start._count(axes) > 1:
+            if dim not in same and block_count(start, axes) > 1:
                 kept.remove(dim)
                 self.take(Concat, _keeping(start, kept), groups=self.along(axes))
         end = _pending(end, start.unreduced, start.reduce)
-        ranks, wanting = {*start.mesh._order}, {*end.mesh._order}
+        ranks, wanting = {*rank_order(start.mesh)}, {*rank_order(end.mesh)}
         if not wanting <= ranks:
             self.take(Relocate, unchecked_layout(end.mesh, start.shape, ((),) * len(start.shape), ()))
         if start.shape != end.shape:
             self.take(Reshape, _keeping(end, same.values()))
         cut = any(
-            dim not in same.values() and end._count(axes) > 1 for dim, axes in enumerate(end.tensor_map)
+            dim not in same.values() and block_count(end, axes) > 1 for dim, axes in enumerate(end.tensor_map)
         )
         if cut or wanting < ranks:
             self.take(Split, end)
 
     def finish(self, end: Layout, target: Layout) -> list[Step]:
-        if self.now.unreduced and self.now._terms > 1 and self.now.reduce != end.reduce:
+        if self.now.unreduced and term_count(self.now) > 1 and self.now.reduce != end.reduce:
             self.take(Scale, _pending(self.now, self.now.unreduced, end.reduce))
-        if end.unreduced and end._terms > self.now._terms:
+        if end.unreduced and term_count(end) > term_count(self.now):
             self.take(Fill, end)
         if self.steps and self.last != target:
-            self.steps[-1] = self.steps[-1]._between(self.steps[-1].source, target)
+            self.steps[-1] = between(self.steps[-1], self.steps[-1].source, target)
         return self.steps
 
 
 def _cut_alike(first: Layout, i: int, second: Layout, j: int) -> bool:
-    same_rule = first.uneven == second.uneven or (first._is_even(i) and second._is_even(j))
-    return same_rule and (first.tensor_map[i], first._cut(i)) == (second.tensor_map[j], second._cut(j))
+    same_rule = first.uneven == second.uneven or (is_even(first, i) and is_even(second, j))
+    return same_rule and (first.tensor_map[i], cut_of(first, i)) == (second.tensor_map[j], cut_of(second, j))
 
 
 def _keeping(layout: Layout, dims: Collection[int]) -> Layout:
     """The layout with only these dimensions cut."""
     tensor_map = tuple(axes if dim in dims else () for dim, axes in enumerate(layout.tensor_map))
-    cuts = tuple(cut if dim in dims else PLAIN for dim, cut in enumerate(layout._cuts))
+    cuts = tuple(cut if dim in dims else PLAIN for dim, cut in enumerate(special_cuts(layout)))
     return unchecked_layout(
         layout.mesh, layout.shape, tensor_map, layout.unreduced, layout.reduce, layout.uneven, cuts
     )

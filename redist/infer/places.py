@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from redist.infer.spans import Dimension, EvenSpan, UnevenSpan
-from redist.layout import Layout
+from redist.layout import Layout, blocks_of, is_even
 from redist.layout.tiles import matching_dimensions
 
 
@@ -34,7 +34,7 @@ class Places:
         self._finer: list[int] = []
         self.elements = math.prod(layouts[0].shape)
         for runs in matching_dimensions(layouts[0].shape, layouts[1].shape):
-            even = all(layout._is_even(dim) for layout, run in zip(layouts, runs) for dim in run)
+            even = all(is_even(layout, dim) for layout, run in zip(layouts, runs) for dim in run)
             self.spans.append((self._even_span if even else self._uneven_span)(layouts, runs, primes))
         self.uneven = [span for span in self.spans if isinstance(span, UnevenSpan)]
         self._add_spares(needed)
@@ -82,7 +82,7 @@ class Places:
         self, layouts: Sequence[Layout], runs: Sequence[range], primes: Sequence[Sequence[Sequence[int]]]
     ) -> UnevenSpan:
         span = UnevenSpan(math.prod([layouts[0].shape[dim] for dim in runs[0]]), self._new_place)
-        shares_heads = any(end._blocks[dim].shares_heads for end, run in zip(layouts, runs) for dim in run)
+        shares_heads = any(blocks_of(end)[dim].shares_heads for end, run in zip(layouts, runs) for dim in run)
         for end, (layout, run) in enumerate(zip(layouts, runs)):
             if shares_heads or any(len(run) != 1 for run in runs):
                 self.ends[end][run.start : run.stop] = span.add_whole(layout, run, primes[end])

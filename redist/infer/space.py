@@ -14,7 +14,7 @@ from redist.infer.frames import Frame, atoms_of
 from redist.infer.greedy import can_stay_pending
 from redist.infer.places import Places
 from redist.infer.spans import Dimension
-from redist.layout import Layout
+from redist.layout import Layout, digits_of, rank_order
 from redist.layout.layout import unchecked_layout
 from redist.layout.mesh import boundaries, factored
 
@@ -48,7 +48,7 @@ class Space:
 
     def __init__(self, source: Layout, target: Layout, domains: tuple[int, ...]) -> None:
         self.source, self.target = source, target
-        self.same_order = source.mesh._order == target.mesh._order
+        self.same_order = rank_order(source.mesh) == rank_order(target.mesh)
         first = atoms_of(source.mesh, target.mesh, domains)
         second = first if source.mesh == target.mesh else atoms_of(target.mesh, source.mesh, domains)
         if self.same_order and first == second:
@@ -56,7 +56,7 @@ class Space:
         else:
             self.frames = [Frame([source.mesh], first, domains), Frame([target.mesh], second, domains)]
         self.last = len(self.frames) - 1
-        self.same_ranks = self.same_order or {*source.mesh._order} == {*target.mesh._order}
+        self.same_ranks = self.same_order or {*rank_order(source.mesh)} == {*rank_order(target.mesh)}
         # For each atom of the target's frame that the source's has too, its number there.
         self.twins = {
             b: first.index(atom) for b, atom in enumerate(second) if self.same_order and atom in first
@@ -154,7 +154,7 @@ class Space:
         }
         mesh = min(frame.meshes, key=lambda mesh: len(needed - boundaries(mesh)))
         mesh, _ = factored(mesh, needed)
-        axis_at = {stride * size: name for name, (stride, size) in mesh._digits.items() if size > 1}
+        axis_at = {stride * size: name for name, (stride, size) in digits_of(mesh).items() if size > 1}
         axes: dict[int, list[str]] = {}
         for (stride, size), slot in zip(frame.atoms, slots):
             if stride * size in axis_at:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from redist.layout import Layout
+from redist.layout import Layout, blocks_of, cut_of
 from redist.layout.blocks import PLAIN, Blocks, Cut, Segment
 from redist.layout.mesh import is_chain
 
@@ -116,7 +116,7 @@ def _cuts_along(
 ) -> Iterator[tuple[Blocks, Cut]]:
     for depth in range(1, len(primes) + 1):
         yield _coarser(layout, dim, math.prod(primes[:depth]))
-    blocks = layout._blocks[dim]
+    blocks = blocks_of(layout)[dim]
     for prime in spare if blocks.start.shape[1] == 1 else ():
         edges = blocks.start + (blocks.stop - blocks.start) * np.arange(prime + 1) // prime
         blocks = Blocks(blocks.length, edges[:, :-1].reshape(-1, 1), edges[:, 1:].reshape(-1, 1))
@@ -125,11 +125,12 @@ def _cuts_along(
 
 def _coarser(layout: Layout, dim: int, count: int) -> tuple[Blocks, Cut]:
     """A dimension with its blocks joined into `count`, and a cut that says so whatever the axes and rule."""
-    fine = layout._blocks[dim]
+    fine = blocks_of(layout)[dim]
     step = fine.count // count
     blocks = Blocks(fine.length, fine.start[::step], fine.stop[step - 1 :: step])
     segments = tuple(
-        Segment(size, heads if heads and heads < count else None) for size, heads in layout._cut(dim).segments
+        Segment(size, heads if heads and heads < count else None)
+        for size, heads in cut_of(layout, dim).segments
     )
     columns = [at for at, (_, heads) in enumerate(segments or [Segment(fine.length)]) if not heads]
     points = np.ravel(blocks.start[1:, columns].T).tolist()

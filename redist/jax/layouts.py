@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from redist.errors import RedistError, shown
-from redist.layout import Layout, Mesh
+from redist.layout import Layout, Mesh, block_count, blocks_of, is_even
 from redist.layout.checks import checked_shape
 
 
@@ -53,7 +53,7 @@ def to_sharding(layout: Layout, *, mesh: Any = None) -> NamedSharding:
 
 def check_even(layout: Layout) -> None:
     for dim, (size, axes) in enumerate(zip(layout.shape, layout.tensor_map)):
-        count = layout._count(axes)
+        count = block_count(layout, axes)
         if count == 1:
             continue
         if type(size) is int and size % count:
@@ -67,9 +67,9 @@ def check_even(layout: Layout) -> None:
 
 
 def _are_plain_blocks(layout: Layout, dim: int) -> bool:
-    if layout._is_even(dim):
+    if is_even(layout, dim):
         return True
-    blocks = layout._blocks[dim]
+    blocks = blocks_of(layout)[dim]
     width = blocks.length // blocks.count
     return all(blocks.intervals(n) == [(n * width, (n + 1) * width)] for n in range(blocks.count))
 

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from redist.dtypes import REDUCTIONS
+from redist.base.dtypes import REDUCTIONS
+from redist.base.value import Value
 from redist.errors import RedistError, listed, one_of, shown
 from redist.layout import notation
 from redist.layout.blocks import PLAIN, UNEVEN_RULES, Blocks, Cut, cut_dimension
 from redist.layout.checks import TensorMap, axis_names, check_axes, checked_cuts, checked_shape, normal_cuts
-from redist.layout.mesh import Mesh
-from redist.value import Value
+from redist.layout.mesh import Mesh, position_of
 
 
 class Piece(NamedTuple):
@@ -111,12 +111,12 @@ class Layout(Value):
 
     def local_shape(self, rank: int) -> tuple[int, ...]:
         """The shape of a rank's buffer."""
-        return tuple(int(blocks.sizes[b]) for blocks, b in zip(self._blocks, self._block_of(rank)))
+        return tuple(int(blocks.sizes[b]) for blocks, b in zip(self._blocks, block_indices(self, rank)))
 
     def pieces(self, rank: int) -> list[Piece]:
         """The boxes that make up a rank's buffer: one, unless it is empty or has segments."""
         sides = []
-        for blocks, block in zip(self._blocks, self._block_of(rank)):
+        for blocks, block in zip(self._blocks, block_indices(self, rank)):
             intervals = blocks.intervals(block)
             ends = itertools.accumulate(stop - start for start, stop in intervals)
             sides.append([(slice(a, b), slice(end - (b - a), end)) for (a, b), end in zip(intervals, ends)])
@@ -130,7 +130,7 @@ class Layout(Value):
         return self._index(self.unreduced, self._position(rank))
 
     def _position(self, rank: int) -> int:
-        position = self.mesh._position(rank)
+        position = position_of(self.mesh, rank)
         if position is None:
             raise RedistError(f"rank {shown(rank)} is not in the layout's mesh")
         return position
@@ -141,79 +141,20 @@ class Layout(Value):
             index = index * size + position // stride % size
         return index
 
-    def _block_of(self, rank: int) -> list[int]:
-        position = self._position(rank)
-        return [self._index(axes, position) for axes in self.tensor_map]
-
-    def _count(self, axes: Iterable[str]) -> int:
-        digits = self.mesh._digits
-        return math.prod([digits[axis].size for axis in axes])
-
-    def _cut(self, dim: int) -> Cut:
-        return self._cuts[dim] if self._cuts else PLAIN
-
-    def _is_even(self, dim: int) -> bool:
-        """Whether a dimension is cut into equal, contiguous blocks."""
-        count = self._count(self.tensor_map[dim])
-        return count == 1 or (self._cut(dim) == PLAIN and self.shape[dim] % count == 0)
-
-    @property
-    def _all_even(self) -> bool:
-        digits = self.mesh._digits
-        for size, axes in zip(self.shape, self.tensor_map):
-            for axis in axes:
-                size, rest = divmod(size, digits[axis].size)
-                if rest:
-                    return False
-        return not self._cuts
-
     @cached_property
     def _blocks(self) -> tuple[Blocks, ...]:
-        if self._is_dynamic:
+        if is_dynamic(self):
             raise RedistError(f"the shape {self.shape} is dynamic; bind the plan to real sizes first")
         digits = self.mesh._digits
         return tuple(
-            cut_dimension(length, tuple(digits[axis].size for axis in axes), self.uneven, self._cut(dim))
+            cut_dimension(length, tuple(digits[axis].size for axis in axes), self.uneven, cut_of(self, dim))
             for dim, (length, axes) in enumerate(zip(self.shape, self.tensor_map))
         )
 
-    @property
-    def _largest_tile(self) -> int:
-        if not self._cuts and self.uneven == "ceil":
-            return math.prod(
-                [-(-size // self._count(axes)) for size, axes in zip(self.shape, self.tensor_map)]
-            )
-        return math.prod(blocks.largest for blocks in self._blocks)
-
-    @property
-    def _terms(self) -> int:
-        return self._count(self.unreduced)
-
-    @property
-    def _copy_axes(self) -> list[str]:
-        used = {*self.unreduced, *itertools.chain(*self.tensor_map)}
-        return [name for name in self.mesh.names if name not in used]
-
-    @property
-    def _is_dynamic(self) -> bool:
-        return type(sum(self.shape)) is not int
-
-    def _with_shape(self, shape: tuple[Any, ...]) -> Layout:
-        return unchecked_layout(self.mesh, shape, *self._key[2:])
-
-    def _map_text(self) -> str:
-        """The notation without the shape and the mesh."""
-        return notation.map_text(self.tensor_map, self._cuts, self.unreduced, self.reduce, self.uneven)
-
     def __str__(self) -> str:
-        return f"{self._map_text()} of {notation.shape_text(self.shape)} on {notation.mesh_text(self.mesh)}"
-
-    def _repr_html_(self) -> str:
-        from redist.display import (
-            layout_html,
-        )  # Jupyter asks the object itself, so this import must run outward
-
-        return layout_html(self)
+        return (
+            f"{tensor_map_text(self)} of {notation.shape_text(self.shape)} on {notation.mesh_text(self.mesh)}"
+        )
 
     def __repr__(self) -> str:
         return f"Layout.parse({str(self)!r})"
@@ -232,3 +173,77 @@ def unchecked_layout(
     layout = object.__new__(Layout)
     layout._fill(mesh, shape, tensor_map, unreduced, reduce, uneven, cuts and normal_cuts(cuts))
     return layout
+
+
+def block_indices(layout: Layout, rank: int) -> list[int]:
+    position = layout._position(rank)
+    return [layout._index(axes, position) for axes in layout.tensor_map]
+
+
+def block_count(layout: Layout, axes: Iterable[str]) -> int:
+    digits = layout.mesh._digits
+    return math.prod([digits[axis].size for axis in axes])
+
+
+def cut_of(layout: Layout, dim: int) -> Cut:
+    return layout._cuts[dim] if layout._cuts else PLAIN
+
+
+def is_even(layout: Layout, dim: int) -> bool:
+    """Whether a dimension is cut into equal, contiguous blocks."""
+    count = block_count(layout, layout.tensor_map[dim])
+    return count == 1 or (cut_of(layout, dim) == PLAIN and layout.shape[dim] % count == 0)
+
+
+def is_all_even(layout: Layout) -> bool:
+    digits = layout.mesh._digits
+    for size, axes in zip(layout.shape, layout.tensor_map):
+        for axis in axes:
+            size, rest = divmod(size, digits[axis].size)
+            if rest:
+                return False
+    return not layout._cuts
+
+
+def largest_tile(layout: Layout) -> int:
+    if not layout._cuts and layout.uneven == "ceil":
+        return math.prod(
+            [-(-size // block_count(layout, axes)) for size, axes in zip(layout.shape, layout.tensor_map)]
+        )
+    return math.prod(blocks.largest for blocks in layout._blocks)
+
+
+def term_count(layout: Layout) -> int:
+    return block_count(layout, layout.unreduced)
+
+
+def copy_axes(layout: Layout) -> list[str]:
+    used = {*layout.unreduced, *itertools.chain(*layout.tensor_map)}
+    return [name for name in layout.mesh.names if name not in used]
+
+
+def is_dynamic(layout: Layout) -> bool:
+    return type(sum(layout.shape)) is not int
+
+
+def with_shape(layout: Layout, shape: tuple[Any, ...]) -> Layout:
+    return unchecked_layout(layout.mesh, shape, *layout._key[2:])
+
+
+def tensor_map_text(layout: Layout) -> str:
+    """The notation without the shape and the mesh."""
+    return notation.map_text(layout.tensor_map, layout._cuts, layout.unreduced, layout.reduce, layout.uneven)
+
+
+def with_mesh(layout: Layout, mesh: Mesh) -> Layout:
+    """The layout on other ranks, of a mesh with the same axes."""
+    return unchecked_layout(mesh, *layout._key[1:])
+
+
+def blocks_of(layout: Layout) -> tuple[Blocks, ...]:
+    return layout._blocks
+
+
+def special_cuts(layout: Layout) -> tuple[Cut, ...]:
+    """Each dimension's cut, or nothing if all are plain."""
+    return layout._cuts

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from redist.base.value import Value
 from redist.errors import RedistError, listed, shown, whole_number
-from redist.value import Value
 
 MAX_DEVICES = 2**20
 MAX_AXES = 48
@@ -57,17 +57,11 @@ class Mesh(Value):
         count = math.prod(sizes)
         if count > MAX_DEVICES:
             raise RedistError(f"the mesh has more than the limit of {MAX_DEVICES:,} devices")
-        self._fill(tuple(axes), sizes, range(count) if ranks is None else _rank_order(ranks, count))
+        self._fill(tuple(axes), sizes, range(count) if ranks is None else _checked_ranks(ranks, count))
 
     def _fill(self, names: tuple[str, ...], sizes: tuple[int, ...], order: Sequence[int]) -> None:
         key = (names, sizes, order)
         self.__dict__.update(names=names, sizes=sizes, size=len(order), _order=order, _key=key)
-
-    def _regrouped(self, names: tuple[str, ...], sizes: tuple[int, ...]) -> Mesh:
-        """The same ranks under other axes, unchecked."""
-        mesh = object.__new__(Mesh)
-        mesh._fill(names, sizes, self._order)
-        return mesh
 
     @property
     def axes(self) -> dict[str, int]:
@@ -85,24 +79,15 @@ class Mesh(Value):
             digits[name] = Digit(stride, size)
         return digits
 
-    @property
-    def _is_default(self) -> bool:
-        return self._order == range(self.size)
-
-    def _rank_array(self) -> np.ndarray:
-        order = self._order
-        return np.arange(order.start, order.stop) if isinstance(order, range) else np.array(order)
-
-    def _position(self, rank: int) -> int | None:
-        return self._order.index(rank) if rank in self._order else None
-
     def __repr__(self) -> str:
         order = self._order
-        ranks = "" if self._is_default else f", ranks={order if isinstance(order, range) else list(order)}"
+        ranks = (
+            "" if has_default_ranks(self) else f", ranks={order if isinstance(order, range) else list(order)}"
+        )
         return f"Mesh({self.axes}{ranks})"
 
 
-def _rank_order(ranks: Iterable[int], count: int) -> Sequence[int]:
+def _checked_ranks(ranks: Iterable[int], count: int) -> Sequence[int]:
     given = listed("ranks", ranks[: count + 1] if isinstance(ranks, range) else ranks)
     if len(given) != count:
         raise RedistError(
@@ -140,4 +125,33 @@ def factored(mesh: Mesh, strides: Collection[int]) -> tuple[Mesh, dict[str, tupl
             name, names = names[0], [f"{name}.{part}" for part in range(len(inside) + 1)]
         parts[name] = tuple(names)
         axes.update(zip(names, [high // low for high, low in itertools.pairwise(edges)]))
-    return (mesh if len(axes) == len(parts) else mesh._regrouped(tuple(axes), tuple(axes.values()))), parts
+    return (mesh if len(axes) == len(parts) else regrouped(mesh, tuple(axes), tuple(axes.values()))), parts
+
+
+def regrouped(mesh: Mesh, names: tuple[str, ...], sizes: tuple[int, ...]) -> Mesh:
+    """The same ranks under other axes, unchecked."""
+    other = object.__new__(Mesh)
+    other._fill(names, sizes, mesh._order)
+    return other
+
+
+def has_default_ranks(mesh: Mesh) -> bool:
+    return mesh._order == range(mesh.size)
+
+
+def rank_array(mesh: Mesh) -> np.ndarray:
+    order = mesh._order
+    return np.arange(order.start, order.stop) if isinstance(order, range) else np.array(order)
+
+
+def position_of(mesh: Mesh, rank: int) -> int | None:
+    return mesh._order.index(rank) if rank in mesh._order else None
+
+
+def digits_of(mesh: Mesh) -> dict[str, Digit]:
+    return mesh._digits
+
+
+def rank_order(mesh: Mesh) -> Sequence[int]:
+    """The mesh's ranks, as a range wherever they are consecutive."""
+    return mesh._order

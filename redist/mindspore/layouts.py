@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from redist.errors import RedistError, listed, located, shown, whole_number
-from redist.layout import Layout, Mesh
-from redist.problems import check_problem
+from redist.layout import Layout, Mesh, block_count, is_even, rank_order
+from redist.plans.problems import check_problem
 
 NONE = -1
 
@@ -45,7 +45,7 @@ def to_ends(source: Any, target: Any, dev_list: Iterable[int] | None) -> tuple[L
     with located("source"):
         start = even_layout(*three_fields(source), ranks)
     with located("target"):
-        end = even_layout(*three_fields(target), start.mesh._order)
+        end = even_layout(*three_fields(target), rank_order(start.mesh))
     check_problem(start, end, "float32")
     return start, end
 
@@ -103,10 +103,10 @@ def named_map(mesh: Mesh, tensor_map: Any) -> list[tuple[str, ...]]:
 
 def checked_even(layout: Layout) -> Layout:
     for dim, (size, axes) in enumerate(zip(layout.shape, layout.tensor_map)):
-        if not layout._is_even(dim):
+        if not is_even(layout, dim):
             raise RedistError(
-                f"dimension {dim} of size {size} does not divide into {layout._count(axes)} equal shards, "
-                "which MindSpore needs; pad it, or plan uneven shards with redist.Layout"
+                f"dimension {dim} of size {size} does not divide into {block_count(layout, axes)} "
+                "equal shards, which MindSpore needs; pad it, or plan uneven shards with redist.Layout"
             )
     return layout
 

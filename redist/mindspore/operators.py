@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from redist.infer.rules import Move
-from redist.layout import Layout
+from redist.layout import Layout, block_count, digits_of
 from redist.layout.mesh import Digit
 
 DYNAMIC = -1
@@ -45,11 +45,11 @@ def joined(digits: Iterable[Digit]) -> Axis:
 
 def dimension_axes(layout: Layout) -> list[Axis]:
     """What cuts each dimension; empty where nothing does."""
-    return [joined(map(layout.mesh._digits.__getitem__, axes)) for axes in layout.tensor_map]
+    return [joined(map(digits_of(layout.mesh).__getitem__, axes)) for axes in layout.tensor_map]
 
 
 def slice_shape(layout: Layout) -> Shape:
-    return tuple(size // layout._count(axes) for size, axes in zip(layout.shape, layout.tensor_map))
+    return tuple(size // block_count(layout, axes) for size, axes in zip(layout.shape, layout.tensor_map))
 
 
 def shape_after(shape: Shape, operator: Operator) -> Shape:

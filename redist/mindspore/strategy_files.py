@@ -8,9 +8,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from redist.base.files import read_records
 from redist.errors import RedistError, listed, located, shown, whole_number
-from redist.files import read_records
-from redist.layout import Layout, Mesh
+from redist.layout import Layout, Mesh, block_count, copy_axes, digits_of
 from redist.layout.mesh import factored
 from redist.mindspore.layouts import checked_even, fixed_shape, named_map, to_mesh
 
@@ -76,8 +76,8 @@ def _layout(item: Any, stages: Sequence[int]) -> Layout:
 
 def _optimizer_sharded(layout: Layout, size: int) -> Layout:
     """Dimension 0 is cut again by unused axes, taken from the right until they make `size` parts."""
-    mesh, spare = layout.mesh, layout._copy_axes
-    left = layout._count(spare) if size == _ALL_COPIES else size
+    mesh, spare = layout.mesh, copy_axes(layout)
+    left = block_count(layout, spare) if size == _ALL_COPIES else size
     taken = {}
     for axis in reversed(spare):
         count = min(left, mesh.axes[axis])
@@ -92,7 +92,7 @@ def _optimizer_sharded(layout: Layout, size: int) -> Layout:
         )
     if not taken:
         return layout
-    finer, parts = factored(mesh, [mesh._digits[axis].stride * count for axis, count in taken.items()])
+    finer, parts = factored(mesh, [digits_of(mesh)[axis].stride * count for axis, count in taken.items()])
     first = (*layout.tensor_map[0], *(parts[axis][-1] for axis in reversed(taken)))
     return Layout(finer, layout.shape, [first, *layout.tensor_map[1:]])
 
@@ -104,7 +104,7 @@ def _special_rows(item: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
     fields = whole_number("field", item.get("field", 0))
     if not sizes and fields <= 1:
         return {}
-    rows, shards = (layout.shape[0], layout._count(layout.tensor_map[0])) if layout.shape else (1, 1)
+    rows, shards = (layout.shape[0], block_count(layout, layout.tensor_map[0])) if layout.shape else (1, 1)
     if sizes:
         if len(sizes) != shards or sum(sizes) != rows:
             raise RedistError(

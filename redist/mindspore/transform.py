@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
+from redist.base.dtypes import dtype_name
 from redist.cost import Cluster, CostModel, cost_model
-from redist.dtypes import dtype_name
 from redist.layout import Layout
 from redist.mindspore.layouts import to_ends
 from redist.mindspore.lowering import lowered

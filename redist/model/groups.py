@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from redist.dtypes import ITEMSIZE
+from redist.base.dtypes import ITEMSIZE
+from redist.base.text import bytes_text
 from redist.errors import RedistError, located, shown
-from redist.layout import Layout
-from redist.problems import check_problem
-from redist.text import bytes_text
+from redist.layout import Layout, is_dynamic
+from redist.plans.problems import check_problem
 
 MAX_BYTES = 2**56  # of all copies on all ranks, so that sums of bytes fit 64 bits
 
@@ -58,7 +58,7 @@ def checked_dtype(source: Any, target: Any, dtype: Any) -> str:
     name = check_problem(source, target, dtype)
     if source.unreduced or target.unreduced:
         raise RedistError("a model's tensors cannot have unreduced axes; reduce them first with redist.plan")
-    if source._is_dynamic or target._is_dynamic:
+    if is_dynamic(source) or is_dynamic(target):
         raise RedistError("a model's tensors cannot have dynamic shapes; give their real sizes")
     if source.shape != target.shape:
         raise RedistError(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from redist.dtypes import ITEMSIZE
+from redist.base.dtypes import ITEMSIZE
 from redist.layout.tiles import Tiles
 from redist.model.groups import Group
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from redist.dtypes import ITEMSIZE
+from redist.base.dtypes import ITEMSIZE
 from redist.errors import RedistError
-from redist.layout import Layout
+from redist.layout import Layout, rank_array
 from redist.layout.overlap import Overlap, expand
 from redist.layout.tiles import Tiles
 from redist.model.groups import Group
@@ -53,8 +53,8 @@ def parcels_of(groups: Sequence[Group]) -> Parcels:
         nbytes = cells.shape.prod(1) * len(group.names) * ITEMSIZE[group.dtype]
         boxes.append(cells)
         rows.append((np.full(count, number), np.arange(count), nbytes))
-        held.append((old.parcel + parcels, group.source.mesh._rank_array()[old.rank]))
-        wanted.append((new.parcel + parcels, group.target.mesh._rank_array()[new.rank]))
+        held.append((old.parcel + parcels, rank_array(group.source.mesh)[old.rank]))
+        wanted.append((new.parcel + parcels, rank_array(group.target.mesh)[new.rank]))
         parcels += count
     owner, box, nbytes = joined(rows, 3)
     return Parcels(tuple(boxes), owner, box, nbytes, Claims(*joined(held, 2)), Claims(*joined(wanted, 2)))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from redist.base.text import bytes_text, parse_size
 from redist.cost import Cluster
 from redist.errors import RedistError, shown
 from redist.model.groups import Group, grouped
@@ -14,7 +15,6 @@ from redist.model.parcels import Parcels, parcels_of
 from redist.model.plans import ModelPlan, checked_cluster
 from redist.model.rounds import Schedule, within_limit
 from redist.model.routes import candidate_routes
-from redist.text import bytes_text, parse_size
 
 _NO_LIMIT = 2**62
 _WORTHWHILE = 0.99  # more forwarding, or more rounds, must save 1% of the time

@@ -8,15 +8,15 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
+from redist.base.files import read_records, write_text
+from redist.base.value import Value
 from redist.cost import Cluster, load_cluster, pair_traffic
 from redist.errors import RedistError, located, whole_number
-from redist.files import read_records
 from redist.layout import Layout
 from redist.model.floor import model_floor
 from redist.model.groups import Group, ranks_of
@@ -26,7 +26,6 @@ from redist.model.programs import Round, rank_program
 from redist.model.proof import verify_moves
 from redist.model.report import model_text
 from redist.model.saved import model_fields, model_to_dict
-from redist.value import Value
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,7 @@ class ModelPlan(Value):
         return cls._made(*model_fields(record))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(json.dumps(self.to_dict(), separators=(",", ":")) + "\n", encoding="utf-8")
+        write_text(path, json.dumps(self.to_dict(), separators=(",", ":")) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> ModelPlan:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from redist.dtypes import ITEMSIZE
+from redist.base.dtypes import ITEMSIZE
 from redist.layout.tiles import Tiles
 from redist.model.groups import Group
 from redist.model.moves import Boxes, Moves

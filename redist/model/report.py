@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from redist.base.text import bytes_text, printable, seconds_text, table
+from redist.layout import tensor_map_text
 from redist.layout.notation import shape_text
 from redist.model.groups import Group, ranks_of
 from redist.model.moves import totals
-from redist.text import bytes_text, printable, seconds_text, table
 
 if TYPE_CHECKING:
     from redist.model.plans import ModelPlan
@@ -50,7 +51,9 @@ def _tensor_table(groups: Sequence[Group], sent: Sequence[int]) -> str:
     """A row for the tensors that are cut alike, on whichever ranks. Those that send most come first."""
     alike = defaultdict(list)
     for number, (_, source, target, dtype) in enumerate(groups):
-        alike[dtype + shape_text(source.shape), source._map_text(), target._map_text()].append(number)
+        alike[dtype + shape_text(source.shape), tensor_map_text(source), tensor_map_text(target)].append(
+            number
+        )
     by_bytes = sorted(alike.items(), key=lambda item: -sum(sent[number] for number in item[1]))
     rows = [["tensors", "such as", "sent", "shape", "from", "to"]]
     for form, numbers in by_bytes[:_SHOWN_ROWS]:

@@ -9,9 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from redist.dtypes import dtype_name
+from redist.base.dtypes import dtype_name
+from redist.base.files import read_records, read_text
 from redist.errors import RedistError, check_keys, located, shown
-from redist.files import read_records, read_text
 from redist.layout import Layout, Mesh
 from redist.layout.notation import parse_layout, parse_mesh
 from redist.model.patterns import first_matches

@@ -18,7 +18,7 @@ from redist.layout.overlap import expand
 from redist.model.groups import Group, check_size, checked_dtype
 from redist.model.moves import MAX_ROUNDS, Boxes, Moves, joined, starts
 from redist.ops.step import number_table
-from redist.problems import FORMAT, Problem, problem_from_dict, problem_to_dict
+from redist.plans.problems import FORMAT, Problem, problem_from_dict, problem_to_dict
 
 Fields = tuple[tuple[Group, ...], tuple[Boxes, ...], Moves, Cluster, int | None]
 

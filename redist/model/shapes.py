@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from redist.dtypes import ITEMSIZE, dtype_name
+from redist.base.dtypes import ITEMSIZE, dtype_name
+from redist.base.files import read_records
 from redist.errors import RedistError, check_keys, located, one_of, shown
-from redist.files import read_records
 from redist.layout.checks import checked_shape
 from redist.model.patterns import spelled_out
 

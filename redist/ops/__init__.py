@@ -7,6 +7,22 @@ from redist.ops.collectives import AllReduce, Collective, Concat, Groups, Permut
 from redist.ops.local import Fill, Reshape, Scale, Split
 from redist.ops.step import Step
 from redist.ops.transfers import Exchange, PointToPoint, Relocate, Transfers
+from redist.ops.wiring import (
+    between,
+    can_list,
+    flows_of,
+    group_size,
+    listed_transfers,
+    load_step,
+    overlap_of,
+    padded_elements,
+    relocate_suppliers,
+    rule_copy,
+    rule_supplier,
+    unlisted_groups,
+    wiring_keys,
+    wiring_record,
+)
 
 OPERATORS: dict[str, type[Step]] = {
     kind.op: kind
@@ -22,27 +38,3 @@ OPERATOR_SETS = {
 def one_dimension_at_a_time(ops: Collection[str]) -> bool:
     """Whether a set is held to what MindSpore runs: one dimension to a concat, and one pair to a permute."""
     return OPERATOR_SETS["mindspore"].issuperset(ops)
-
-
-__all__ = [
-    "OPERATORS",
-    "OPERATOR_SETS",
-    "Action",
-    "AllReduce",
-    "Collective",
-    "Concat",
-    "Exchange",
-    "Fill",
-    "Groups",
-    "Message",
-    "Permute",
-    "PointToPoint",
-    "ReduceScatter",
-    "Relocate",
-    "Reshape",
-    "Scale",
-    "Split",
-    "Step",
-    "Transfers",
-    "one_dimension_at_a_time",
-]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from redist.errors import WrongPlanError, check_keys
-from redist.layout import Layout, Mesh
+from redist.layout import Layout, Mesh, is_all_even, largest_tile, rank_array, rank_order
 from redist.layout.mesh import Digit, read_digits
 from redist.ops.action import shared_messages
 from redist.ops.step import Step, number_table
@@ -27,7 +27,7 @@ class Groups(NamedTuple):
         positions = np.arange(self.mesh.size)
         first = positions - sum(read_digits(positions, [digit]) * digit.stride for digit in self.digits)
         members = positions[first == 0]
-        return self.mesh._rank_array()[positions[first == positions, None] + members]
+        return rank_array(self.mesh)[positions[first == positions, None] + members]
 
 
 class Collective(Step):
@@ -57,7 +57,7 @@ class Collective(Step):
     def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
         if old is None or new is None:
             return {}
-        rank = self.source.mesh._order[old]
+        rank = rank_order(self.source.mesh)[old]
         group = self.groups[np.flatnonzero((self.groups == rank).any(1))[0]]
         return {"group": tuple(group.tolist())} | self._in_group(group, old, new)
 
@@ -90,7 +90,7 @@ class Concat(Collective):
 
     @property
     def _padded(self) -> int:
-        return self.source._largest_tile
+        return largest_tile(self.source)
 
 
 class Permute(Collective):
@@ -100,8 +100,8 @@ class Permute(Collective):
 
     @property
     def _padded(self) -> int:
-        if isinstance(self._groups, Groups) and self.source._all_even and self.result._all_even:
-            return self.source._largest_tile // self._members
+        if isinstance(self._groups, Groups) and is_all_even(self.source) and is_all_even(self.result):
+            return largest_tile(self.source) // self._members
         return math.prod(int(links.count.max(initial=0)) for links in self._overlap.links)
 
 
@@ -112,7 +112,7 @@ class ReduceScatter(Collective):
 
     @property
     def _padded(self) -> int:
-        return self.result._largest_tile
+        return largest_tile(self.result)
 
     def _in_group(self, group: np.ndarray, old: int, new: int) -> dict[str, Any]:
         return super()._in_group(group, old, new) | _reduction(self.source.reduce, len(group))

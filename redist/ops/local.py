@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from redist.layout import Layout
+from redist.layout import Layout, rank_order, term_count
 from redist.ops.action import Message, shared_messages
 from redist.ops.step import Step
 
@@ -38,7 +38,7 @@ class Fill(Split):
             return {}
         reduce = self.result.reduce
         keeps, holders = self._keepers()
-        scale = Fraction(self.result._terms, self.source._terms * int(holders[new]))
+        scale = Fraction(term_count(self.result), term_count(self.source) * int(holders[new]))
         kept = super()._lower(old, new) if keeps[new] else {}
         return kept | {"fill": reduce, "scale": scale if reduce == "mean" else Fraction(1)}
 
@@ -69,7 +69,7 @@ class Reshape(Step):
         flat = _flat(self.result, new)
         if old is None or flat is None:
             return {}
-        whole = (Message(self.source.mesh._order[old], (slice(0, *flat),), flat),)
+        whole = (Message(rank_order(self.source.mesh)[old], (slice(0, *flat),), flat),)
         return {"sends": whole, "receives": whole}
 
 
@@ -79,9 +79,9 @@ class Scale(Reshape):
     op = "scale"
 
     def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
-        terms = Fraction(self.source._terms)
+        terms = Fraction(term_count(self.source))
         return super()._lower(old, new) | {"scale": terms if self.result.reduce == "mean" else 1 / terms}
 
 
 def _flat(layout: Layout, position: int | None) -> tuple[int] | None:
-    return None if position is None else (math.prod(layout.local_shape(layout.mesh._order[position])),)
+    return None if position is None else (math.prod(layout.local_shape(rank_order(layout.mesh)[position])),)

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from redist.base.value import Value
 from redist.errors import RedistError, shown
-from redist.layout import Layout
+from redist.layout import Layout, position_of
 from redist.layout.mesh import MAX_RANK
 from redist.layout.overlap import Overlap, overlap_between
 from redist.ops.action import Action
-from redist.value import Value
 
 
 class Step(Value):
@@ -32,7 +32,7 @@ class Step(Value):
 
     def action(self, rank: int) -> Action:
         """What a rank does in this step."""
-        old, new = self.source.mesh._position(rank), self.result.mesh._position(rank)
+        old, new = position_of(self.source.mesh, rank), position_of(self.result.mesh, rank)
         shape = None if new is None else self.result.local_shape(rank)
         return Action(self.op, rank, shape=shape, **self._views(old, new) | self._lower(old, new))
 
@@ -57,12 +57,6 @@ class Step(Value):
     @classmethod
     def _load(cls, source: Layout, result: Layout, record: Mapping[str, Any]) -> Step:
         return cls(source, result)
-
-    def _between(self, source: Layout, result: Layout) -> Step:
-        """The same step between layouts that differ only in their sizes or their spelling."""
-        step = object.__new__(type(self))
-        step.__dict__.update(self.__dict__, source=source, result=result)
-        return step
 
     def __eq__(self, other: object) -> bool:
         return (

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from redist.errors import RedistError, check_keys, listed
-from redist.layout import Layout
+from redist.layout import Layout, block_count, digits_of, is_dynamic, term_count
 from redist.layout.checks import MAX_ELEMENTS
 from redist.layout.mesh import MAX_DEVICES, Digit, read_digits
 from redist.layout.overlap import Overlap
@@ -208,8 +208,10 @@ class Exchange(PointToPoint):
 
     def _can_list(self) -> bool:
         small = max(self.source.mesh.size, self.result.mesh.size) <= MAX_LISTED_DEVICES
-        same_tensor = self.source.shape == self.result.shape and self.source._terms == self.result._terms
-        return small and same_tensor and not self.source._is_dynamic
+        same_tensor = self.source.shape == self.result.shape and term_count(self.source) == term_count(
+            self.result
+        )
+        return small and same_tensor and not is_dynamic(self.source)
 
     def _saved(self) -> dict[str, Any]:
         saved: dict[str, Any] = {}
@@ -243,13 +245,13 @@ class Exchange(PointToPoint):
 def taking_turns(before: Layout, after: Layout) -> tuple[Digit, ...]:
     """A rule under which ranks that want the same old tiles ask different copies."""
     cut = sorted(
-        (after._count(axes[:at]) >= before._count(before.tensor_map[dim]), at, axis)
+        (block_count(after, axes[:at]) >= block_count(before, before.tensor_map[dim]), at, axis)
         for dim, axes in enumerate(after.tensor_map if before.shape == after.shape else ())
         for at, axis in enumerate(axes)
     )
     order = [axis for *_, axis in cut]
     order += [axis for axis in after.mesh.names if axis not in order and axis not in after.unreduced]
-    return tuple(after.mesh._digits[axis] for axis in order)
+    return tuple(digits_of(after.mesh)[axis] for axis in order)
 
 
 _TRANSFER_KEYS = ("from", "to", "start", "shape")

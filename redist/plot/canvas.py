@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import matplotlib
 from matplotlib.figure import Figure
 
+from redist.base.text import printable
 from redist.plot.colours import INK
-from redist.text import printable
 
 _STYLE = {
     "font.size": 9,

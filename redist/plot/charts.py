@@ -16,10 +16,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from redist.base.text import bytes_text, seconds_text
 from redist.plans import Plan
 from redist.plot.canvas import picture, wrapped
 from redist.plot.colours import DISTINCT, INK
-from redist.text import bytes_text, seconds_text
 
 Record = Mapping[str, Any]
 _LINE_COLOURS = (*DISTINCT[:6], INK)  # without the yellow, which a white page swallows

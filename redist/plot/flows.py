@@ -6,7 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from redist.ops import AllReduce, Collective, PointToPoint, Step
+from redist.ops import (
+    AllReduce,
+    Collective,
+    PointToPoint,
+    Step,
+    flows_of,
+    group_size,
+    overlap_of,
+    padded_elements,
+)
 
 
 def elements_sent(steps: Sequence[Step], ranks: np.ndarray, block: int = 1) -> np.ndarray:
@@ -23,7 +32,7 @@ def elements_sent(steps: Sequence[Step], ranks: np.ndarray, block: int = 1) -> n
 
     for step in steps:
         if isinstance(step, PointToPoint):
-            sender, receiver, elements = step._flows()
+            sender, receiver, elements = flows_of(step)
             np.add.at(table, (place(sender), place(receiver)), elements)
         elif isinstance(step, Collective):
             groups = step.groups
@@ -37,6 +46,6 @@ def elements_sent(steps: Sequence[Step], ranks: np.ndarray, block: int = 1) -> n
 def _message_elements(step: Collective) -> np.ndarray:
     """For each group, what one member sends to another."""
     if isinstance(step, AllReduce):
-        tiles = step._overlap.old
-        return 2 * tiles.elements[tiles.positions(step.groups[:, 0])] / step._members
-    return np.full(len(step.groups), float(step._padded))
+        tiles = overlap_of(step).old
+        return 2 * tiles.elements[tiles.positions(step.groups[:, 0])] / group_size(step)
+    return np.full(len(step.groups), float(padded_elements(step)))

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from redist.base.dtypes import ITEMSIZE
+from redist.base.text import bytes_text, seconds_text
 from redist.cost import Cluster
-from redist.dtypes import ITEMSIZE
 from redist.errors import RedistError, listed, one_of, shown, whole_number
 from redist.explore.common import instance_of
-from redist.layout import Layout
-from redist.plans import Plan
+from redist.layout import Layout, rank_array, tensor_map_text
+from redist.plans import Plan, at_hints, dynamic_sizes
+from redist.plans.report import cluster_name, operator_text, steps_text
 from redist.plot.flows import elements_sent
 from redist.plot.stages import layout_stages, notation, plan_stages
-from redist.report import cluster_name, operator_text, steps_text
-from redist.text import bytes_text, seconds_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,7 +37,7 @@ def plot_layout(*layouts: Layout) -> Figure:
         raise RedistError(f"plot_layout draws 1 to {MAX_PANELS} layouts, not {len(layouts)}")
     first, *others = (instance_of(Layout, "each layout", layout) for layout in layouts)
     shape, mesh = (all(getattr(o, key) == getattr(first, key) for o in others) for key in ("shape", "mesh"))
-    shared = notation(first, shape, mesh).removeprefix(first._map_text())
+    shared = notation(first, shape, mesh).removeprefix(tensor_map_text(first))
     return _drawing("panels").draw_stages(layout_stages(layouts), shared and f"A tensor{shared}")
 
 
@@ -46,22 +46,23 @@ def plot_plan(plan: Plan) -> Figure:
     instance_of(Plan, "the plan", plan)
     if len(plan.steps) >= MAX_PANELS:
         raise RedistError(f"the plan has {len(plan.steps)} steps, but a picture holds {MAX_PANELS - 1}")
-    tensor = notation(plan.source, True, True).removeprefix(plan.source._map_text())
+    tensor = notation(plan.source, True, True).removeprefix(tensor_map_text(plan.source))
     time = f"{seconds_text(plan.cost.seconds)}, modelled on {cluster_name(plan.cluster)}"
-    hints = "".join(f", {name}={size}" for name, size in plan._sizes.hints) if plan._sizes else ""
+    sizes = dynamic_sizes(plan)
+    hints = "".join(f", {name}={size}" for name, size in sizes.hints) if sizes else ""
     title = f"{plan.name or 'Plan'}: {plan.dtype}{tensor}; {time}{hints}"
     return _drawing("panels").draw_stages(plan_stages(plan), title)
 
 
 def plot_traffic(plan: Plan, *, step: int | None = None) -> Figure:
     """The bytes that each rank sends to each other, in the whole plan or in one step, counted from 1."""
-    steps, what = instance_of(Plan, "the plan", plan)._typical.steps, steps_text(plan)
+    steps, what = at_hints(instance_of(Plan, "the plan", plan)).steps, steps_text(plan)
     if step is not None:
         if whole_number("step", step, 1) > len(steps):
             raise RedistError(f"there is no step {step}; the plan has {len(steps)}")
         steps, what = steps[step - 1 : step], f"Step {step}, {operator_text(steps[step - 1])}"
     meshes = {plan.source.mesh, *(taken.result.mesh for taken in plan.steps)}
-    ranks = np.unique(np.concatenate([mesh._rank_array() for mesh in meshes]))
+    ranks = np.unique(np.concatenate([rank_array(mesh) for mesh in meshes]))
     if len(ranks) > MAX_TRAFFIC_RANKS:
         raise RedistError(
             f"the plan has {len(ranks):,} ranks, but a picture of traffic holds {MAX_TRAFFIC_RANKS:,}; "

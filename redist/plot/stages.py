@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from redist.base.text import seconds_text
 from redist.errors import RedistError
-from redist.layout import Layout
+from redist.layout import Layout, is_dynamic, tensor_map_text
 from redist.layout.notation import mesh_text, shape_text
-from redist.plans import Plan
+from redist.plans import Plan, at_hints, dynamic_sizes
+from redist.plans.report import operator_text
 from redist.plot.tiling import Tiling, orient, rank_list, with_sizes
-from redist.report import operator_text
-from redist.text import seconds_text
 
 MAX_MESH_TEXT = 70
 
@@ -32,7 +32,7 @@ def layout_stages(layouts: Sequence[Layout]) -> list[Stage]:
     tilings = [Tiling(with_sizes(layout)) for layout in layouts]
     orient(tilings)
     return [
-        Stage("", notation(layout, len(shapes) > 1, len(meshes) > 1), tiling, layout._is_dynamic)
+        Stage("", notation(layout, len(shapes) > 1, len(meshes) > 1), tiling, is_dynamic(layout))
         for layout, tiling in zip(layouts, tilings)
     ]
 
@@ -42,10 +42,10 @@ def plan_stages(plan: Plan) -> list[Stage]:
 
     A reshape to or from a finer view moves nothing, so it gets no panel of its own.
     """
-    typical = plan._typical
+    typical = at_hints(plan)
     ends = (typical.source.shape, typical.target.shape)
-    dynamic = plan._sizes is not None
-    stages = [Stage("source", plan.source._map_text(), Tiling(typical.source), dynamic)]
+    dynamic = dynamic_sizes(plan) is not None
+    stages = [Stage("source", tensor_map_text(plan.source), Tiling(typical.source), dynamic)]
     for number, (step, sized, cost) in enumerate(zip(plan.steps, typical.steps, plan.step_costs), 1):
         text = notation(
             step.result, step.result.shape != plan.source.shape, step.result.mesh != plan.source.mesh
@@ -70,7 +70,9 @@ def _in_users_shape(layout: Layout, shapes: Sequence[tuple[int, ...]]) -> Tiling
 def notation(layout: Layout, with_shape: bool, with_mesh: bool) -> str:
     mesh = mesh_text(layout.mesh)
     mesh = mesh if len(mesh) <= MAX_MESH_TEXT else mesh[:MAX_MESH_TEXT] + "…"
-    return layout._map_text() + f" of {shape_text(layout.shape)}" * with_shape + f" on {mesh}" * with_mesh
+    return (
+        tensor_map_text(layout) + f" of {shape_text(layout.shape)}" * with_shape + f" on {mesh}" * with_mesh
+    )
 
 
 def all_ranks(stages: Sequence[Stage]) -> np.ndarray:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from redist.errors import RedistError
-from redist.layout import Layout
+from redist.layout import Layout, block_count, with_shape
 from redist.layout.blocks import Blocks
 from redist.layout.tiles import Tiles
 from redist.plot.colours import rank_colours
@@ -169,7 +169,7 @@ def orient(tilings: Sequence[Tiling]) -> None:
 def with_sizes(layout: Layout) -> Layout:
     """A layout that is cut alike, with numbers in place of any symbols."""
     sizes = zip(layout.shape, layout.tensor_map)
-    return layout._with_shape(tuple(n if type(n) is int else layout._count(axes) for n, axes in sizes))
+    return with_shape(layout, tuple(n if type(n) is int else block_count(layout, axes) for n, axes in sizes))
 
 
 def _runs(fine: Sequence[int], coarse: Sequence[int]) -> list[range]:

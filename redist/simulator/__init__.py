@@ -1,1 +1,1 @@
-"""Two checks of a plan: a proof on regions and terms, and a run on numpy arrays."""
+"""The numpy executor of per-rank programs."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from redist.dtypes import KIND, identity, numpy_dtype
+from redist.base.dtypes import KIND, identity, numpy_dtype
 from redist.errors import RedistError
 from redist.layout import Layout
 from redist.ops import Action, Step

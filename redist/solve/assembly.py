@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from redist.layout import Layout
-from redist.ops import Exchange, Reshape, Split, Step
+from redist.layout import Layout, block_count
+from redist.ops import Exchange, Reshape, Split, Step, between
 
 
 def joined_steps(source: Layout, target: Layout, steps: Sequence[Step]) -> list[Step]:
@@ -20,15 +20,15 @@ def joined_steps(source: Layout, target: Layout, steps: Sequence[Step]) -> list[
             now = step.source
         elif type(step) is Split and joined and type(joined[-1]) is Split:
             now = joined.pop().source
-        joined.append(step._between(now, step.result))
+        joined.append(between(step, now, step.result))
         now = step.result
     if now.shape != target.shape:
         joined.append(Reshape(now, target))
     elif joined:
-        joined[-1] = joined[-1]._between(joined[-1].source, target)
+        joined[-1] = between(joined[-1], joined[-1].source, target)
     return joined
 
 
 def _only_renames(step: Step) -> bool:
-    cuts = [[end._count(axes) for axes in end.tensor_map] for end in (step.source, step.result)]
+    cuts = [[block_count(end, axes) for axes in end.tensor_map] for end in (step.source, step.result)]
     return type(step) is Split and cuts[0] == cuts[1] and step.source.mesh.size == step.result.mesh.size

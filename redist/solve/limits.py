@@ -6,14 +6,14 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 
+from redist.base.text import bytes_text
 from redist.errors import RedistError, WrongPlanError
-from redist.layout.layout import unchecked_layout
+from redist.layout import is_all_even, largest_tile, rank_order, regrouped, term_count, with_mesh
 from redist.layout.mesh import boundaries, is_chain
 from redist.ops import Fill, Relocate, Reshape, Split, Step
-from redist.simulator.proof import verify_steps
 from redist.solve.request import Found, Request
 from redist.solve.search import Search
-from redist.text import bytes_text
+from redist.verify.proof import verify_steps
 
 
 def cheapest_steps(request: Request, limit: int | str | None) -> tuple[list[Step], bool]:
@@ -21,7 +21,7 @@ def cheapest_steps(request: Request, limit: int | str | None) -> tuple[list[Step
     source, target = request.source, request.target
     if 0 in source.shape:
         return [Reshape(source, target)], True
-    ends = max(source._largest_tile, target._largest_tile)
+    ends = max(largest_tile(source), largest_tile(target))
     asked = math.inf if limit is None else ends if limit == "auto" else int(limit) / request.itemsize
     allowed: float = max(asked * (1 + 1e-12), ends)
     found = _local_steps(request) or _search(request, allowed)
@@ -45,12 +45,10 @@ def cheapest_steps(request: Request, limit: int | str | None) -> tuple[list[Step
 def _search(request: Request, allowed: float) -> Found:
     source, target, ops = request.source, request.target, request.ops
     known = []
-    moves_ranks = source.mesh._order != target.mesh._order and source.mesh.size == target.mesh.size
+    moves_ranks = rank_order(source.mesh) != rank_order(target.mesh) and source.mesh.size == target.mesh.size
     if moves_ranks and "relocate" in ops and "exchange" not in ops:
         # The plan on the source's own ranks is far easier to find, and one relocate ends it.
-        at_home = unchecked_layout(
-            source.mesh._regrouped(target.mesh.names, target.mesh.sizes), *target._key[1:]
-        )
+        at_home = with_mesh(target, regrouped(source.mesh, target.mesh.names, target.mesh.sizes))
         steps = Search(replace(request, target=at_home), allowed).run().steps
         if steps is not None:
             known.append([*steps, Relocate(at_home, target, domains=request.cluster.domains)])
@@ -62,13 +60,19 @@ def _local_steps(request: Request) -> Found | None:
     source, target = request.source, request.target
     strides = boundaries(source.mesh) | boundaries(target.mesh)
     if (
-        source._all_even
-        and target._all_even
-        and source.mesh._order == target.mesh._order
+        is_all_even(source)
+        and is_all_even(target)
+        and rank_order(source.mesh) == rank_order(target.mesh)
         and is_chain(strides)
     ):
         return None
-    kind = Fill if target._terms > source._terms else Split if source.shape == target.shape else Reshape
+    kind = (
+        Fill
+        if term_count(target) > term_count(source)
+        else Split
+        if source.shape == target.shape
+        else Reshape
+    )
     options: list[list[Step]] = [[], [kind(source, target)]]
     for steps in options:
         with suppress(WrongPlanError):

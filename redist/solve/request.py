@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from redist.base.dtypes import ITEMSIZE
 from redist.cost import Cluster, CostModel, load_cluster, step_seconds, step_traffic
-from redist.dtypes import ITEMSIZE
 from redist.layout import Layout
 from redist.ops import Step
 

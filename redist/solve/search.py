@@ -19,6 +19,7 @@ from typing import NamedTuple
 from redist.infer.greedy import greedy_steps
 from redist.infer.proposals import Proposals, every_state
 from redist.infer.space import PENDING, Space, State
+from redist.layout import largest_tile
 from redist.layout.overlap import overlap_between
 from redist.ops import Step, one_dimension_at_a_time
 from redist.solve.arcs import TARGET, Arcs
@@ -104,7 +105,7 @@ class Search:
         for steps in plans:
             if any(step.op not in self.request.ops for step in steps):
                 continue
-            largest = max([step.result._largest_tile for step in steps], default=0)
+            largest = max([largest_tile(step.result) for step in steps], default=0)
             if largest > self.tile_limit:
                 self.refused = min(self.refused, largest)
             else:

@@ -6,7 +6,7 @@ import numpy as np
 
 from redist.cost.traffic import level_between
 from redist.layout.overlap import Overlap, expand
-from redist.ops import Exchange, Transfers
+from redist.ops import Exchange, Transfers, can_list, overlap_of
 
 MAX_CHOICES = 2**17  # pieces times copies
 
@@ -16,9 +16,9 @@ def choices(step: Exchange, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndar
 
     None if there is nothing to choose, or more than `limit` options, or too many devices to list.
     """
-    overlap = step._overlap
+    overlap = overlap_of(step)
     old, new = overlap.old, overlap.new
-    if old.copies == 1 or not step._can_list() or overlap.fan.sum() * old.copies > limit:
+    if old.copies == 1 or not can_list(step) or overlap.fan.sum() * old.copies > limit:
         return None
     if any(blocks.shares_heads for blocks in old.blocks):  # a list could send a rank a head that it has
         return None
@@ -33,8 +33,8 @@ def balanced_exchange(step: Exchange, domains: tuple[int, ...]) -> Exchange | No
     found = choices(step, MAX_CHOICES)
     if found is None:
         return None
-    sender = _spread(step._overlap, *found, domains)
-    return Exchange(step.source, step.result, transfers=Transfers.between(step._overlap, sender, found[0]))
+    sender = _spread(overlap_of(step), *found, domains)
+    return Exchange(step.source, step.result, transfers=Transfers.between(overlap_of(step), sender, found[0]))
 
 
 def _spread(

@@ -12,7 +12,7 @@ import numpy as np
 from redist.cost import Cluster
 from redist.cost.traffic import level_between
 from redist.layout import Layout
-from redist.ops import Exchange, Transfers
+from redist.ops import Exchange, Transfers, overlap_of
 from redist.solve.senders import choices
 
 MAX_CHOICES = 2**11  # pieces times copies
@@ -25,7 +25,7 @@ def shared_exchange(before: Layout, after: Layout, cluster: Cluster, top: int) -
     found = choices(step, MAX_CHOICES)
     if found is None or not before.shape:  # a scalar cannot be cut
         return None
-    overlap, (receiver, holders, elements) = step._overlap, found
+    overlap, (receiver, holders, elements) = overlap_of(step), found
     senders, receivers = overlap.old.ranks[holders], overlap.new.ranks[receiver]
     level = level_between(senders, receivers[:, None], cluster.domains)
     if (level.min(1) > top).any():

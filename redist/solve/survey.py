@@ -14,6 +14,7 @@ from redist.cost import PairTraffic
 from redist.cost.traffic import level_between
 from redist.infer.space import FREE, PENDING, Space, State
 from redist.infer.spans import Dimension
+from redist.layout import rank_array
 
 MAX_DEVICES = 128
 
@@ -21,7 +22,7 @@ MAX_DEVICES = 128
 class Survey:
     def __init__(self, space: Space, domains: tuple[int, ...]) -> None:
         self.space, self.levels = space, len(domains) + 1
-        ranks = [frame.mesh._rank_array() for frame in space.frames]
+        ranks = [rank_array(frame.mesh) for frame in space.frames]
         # The level between an old and a new position of each pair of frames; -1 within one rank.
         self.level = [
             [level_between(old[:, None], new, domains) - (old[:, None] == new) for new in ranks]

@@ -9,7 +9,6 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from redist.layout import Layout
-from redist.simulator.regions import box_text, fault
 from redist.testing.patches import (
     ELEMENT,
     LAST,
@@ -21,6 +20,7 @@ from redist.testing.patches import (
     merged,
     side_by_side,
 )
+from redist.verify.regions import box_text, fault
 
 Shape = tuple[int, ...]
 Terms = frozenset[tuple[int, Fraction | int]]  # each source term, and its weight

@@ -10,11 +10,11 @@ import numpy as np
 
 from redist.cost import cost_model
 from redist.errors import RedistError, WrongPlanError, shown
-from redist.layout import Layout
+from redist.layout import Layout, largest_tile, term_count
 from redist.layout.tiles import Tiles
-from redist.simulator.regions import box_text, fault, tile_text
 from redist.testing.probes import Alphabet, combined, widened
 from redist.testing.report import Report, checked_ends
+from redist.verify.regions import box_text, fault, tile_text
 
 MAX_ELEMENTS = 2**24  # on all the ranks of one layout together
 
@@ -30,7 +30,7 @@ def check_function(function: Function, source: Layout, target: Layout, *, dtype:
     dtype = checked_ends(source, target, dtype)
     if not callable(function):
         raise RedistError(f"pass a function from shards to shards first, not {shown(function)}")
-    if max(end._largest_tile * end.mesh.size for end in (source, target)) > MAX_ELEMENTS:
+    if max(largest_tile(end) * end.mesh.size for end in (source, target)) > MAX_ELEMENTS:
         raise RedistError(
             f"the shards hold more than the limit of {MAX_ELEMENTS:,} elements; check a smaller tensor"
         )
@@ -56,13 +56,13 @@ class _Trial:
         self.given, self.wanted = _element_numbers(source), _element_numbers(target)
         self.tiles = Tiles(target)
         self.families = self.tiles.ranks[self.tiles.holder].transpose(0, 2, 1).tolist()  # [tile, copy, term]
-        exact = source._terms == target._terms == 1
-        reduce = source.reduce if source._terms > 1 else "sum"
+        exact = term_count(source) == term_count(target) == 1
+        reduce = source.reduce if term_count(source) > 1 else "sum"
         self.alphabet = Alphabet(dtype, reduce, math.prod(source.shape), exact=exact)
-        self.share = 1 / source._terms if source.reduce == "mean" else 1
+        self.share = 1 / term_count(source) if source.reduce == "mean" else 1
 
     def run(self) -> None:
-        alphabet, rng, terms = self.alphabet, np.random.default_rng(0), self.source._terms
+        alphabet, rng, terms = self.alphabet, np.random.default_rng(0), term_count(self.source)
         for term in range(terms):
             for probe in (alphabet.constant(), *map(alphabet.digit, range(alphabet.digits))):
                 for ranks, got, due in self._mismatches(self._alone(term, probe)):
@@ -78,7 +78,7 @@ class _Trial:
 
     def _alone(self, term: int, values: np.ndarray) -> list[np.ndarray]:
         others = np.full_like(values, self.alphabet.neutral)
-        return [values if number == term else others for number in range(self.source._terms)]
+        return [values if number == term else others for number in range(term_count(self.source))]
 
     def _call(self, terms: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
         shards = {rank: np.array(terms[self.source.term(rank)][at]) for rank, at in self.given.items()}
@@ -123,7 +123,7 @@ class _Trial:
         first = got[wrong][0]
         region = self._regions(ranks[0], wrong & ((got == first) | (first != first)))[0]
         if first == widened(alphabet.neutral):
-            lacks = f"is missing term {term} of" if self.source._terms > 1 else "has only zeros for"
+            lacks = f"is missing term {term} of" if term_count(self.source) > 1 else "has only zeros for"
             raise self._fault(ranks, f"{lacks} {region}")
         multiplies = "prod" in (self.source.reduce, self.target.reduce)
         with np.errstate(all="ignore"):
@@ -142,7 +142,7 @@ class _Trial:
         legible &= origin < alphabet.elements
         if legible.all() and (origin != wanted).any():
             right, other = self._regions(ranks[0], origin != wanted, origin)
-            of_term = f"term {term} of " * (self.source._terms > 1)
+            of_term = f"term {term} of " * (term_count(self.source) > 1)
             raise self._fault(ranks, f"should have {of_term}{right}, but has another region, {other}")
 
     def _wrong_value(

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from redist.cost import Cluster, Cost
 from redist.errors import WrongPlanError
-from redist.layout import Layout
-from redist.simulator.regions import box_text, fault
+from redist.layout import Layout, largest_tile
 from redist.testing.buffers import Buffer, joined, parts, reduced, sliced, tile_of, transposed
 from redist.testing.calls import Call, Group
 from redist.testing.rounds import Rounds
+from redist.verify.regions import box_text, fault
 
 OPERATOR_OF = {
     "all_gather": "concat",
@@ -82,7 +82,7 @@ class Machine:
         self.listening: set[tuple[int, int]] = set()
         self.rounds = Rounds()
         self.sent = 0
-        self.largest = self.peak = source._largest_tile
+        self.largest = self.peak = largest_tile(source)
 
     def run(self) -> Cost:
         while self.ready:

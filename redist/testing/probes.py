@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 
-from redist.dtypes import KIND, identity, numpy_dtype
+from redist.base.dtypes import KIND, identity, numpy_dtype
 from redist.simulator.run import COMBINE
 
 _MOST_SYMBOLS = 2**20

@@ -8,17 +8,17 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
+from redist.base.dtypes import ITEMSIZE
 from redist.cost import load_cluster
-from redist.dtypes import ITEMSIZE
 from redist.errors import RedistError, WrongPlanError
-from redist.layout import Layout
+from redist.layout import Layout, term_count
 from redist.layout.tiles import Tiles
-from redist.simulator.regions import fault, tile_text
 from redist.testing.buffers import Buffer, Terms, differing, lined_up, reduced, regions, tile_of
 from redist.testing.calls import read_programs
 from redist.testing.machine import OPERATOR_OF, Machine, Process
 from redist.testing.patches import LAST, side_by_side
 from redist.testing.report import Report, checked_ends
+from redist.verify.regions import fault, tile_text
 
 
 def check_programs(
@@ -94,11 +94,11 @@ def _check_regions(process: Process, tiles: Tiles, position: int) -> None:
 def _check_terms(source: Layout, target: Layout, copies: Sequence[Sequence[Process]]) -> None:
     """`copies` lists, for each copy of one tile of the target, the holders of its terms."""
     kinds = {source.reduce, target.reduce}
-    if source._terms > 1 and len(kinds) > 1 and kinds != {"sum", "mean"}:
+    if term_count(source) > 1 and len(kinds) > 1 and kinds != {"sum", "mean"}:
         # Unlike reductions do not mix, so the source's must be over before the target's starts.
         for process in itertools.chain(*copies):
             _check_complete(source, target, process.rank, process.buffer)
-        if target._terms == 1 or target.reduce not in ("sum", "prod"):
+        if term_count(target) == 1 or target.reduce not in ("sum", "prod"):
             return
     first = copies[0]
     total = first[0].buffer
@@ -123,7 +123,7 @@ def _check_terms(source: Layout, target: Layout, copies: Sequence[Sequence[Proce
 
 def _check_complete(source: Layout, target: Layout, rank: int, buffer: Buffer) -> None:
     for patch in buffer.patches:
-        if wrong := _wrong_term(patch.terms, source._terms, source.reduce):
+        if wrong := _wrong_term(patch.terms, term_count(source), source.reduce):
             raise fault(rank, wrong.format(region=regions(patch, target.shape)[0]))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from redist.dtypes import _SENSIBLE, ITEMSIZE, KIND, dtype_name
+from redist.base.dtypes import KIND, SENSIBLE_REDUCTIONS, dtype_name
 from redist.errors import listed, one_of, whole_number
 from redist.layout import Layout, Mesh
 from redist.layout.blocks import UNEVEN_RULES
@@ -27,6 +27,7 @@ _FEATURES = (
     "align",
     "segments",
 )
+_NUMBERS = [name for name, kind in KIND.items() if kind != "opaque"]
 _MOST_AXES = _MOST_DIMENSIONS = 3
 
 
@@ -53,7 +54,7 @@ def problems(
     *, dtypes: Collection[Any] | None = None, max_devices: int = 8, without: Collection[str] = ()
 ) -> st.SearchStrategy[tuple[Layout, Layout, str]]:
     """A source, a target and a dtype's name. `without` names the features to leave out."""
-    names = list(ITEMSIZE) if dtypes is None else [dtype_name(dtype) for dtype in listed("dtypes", dtypes)]
+    names = _NUMBERS if dtypes is None else [dtype_name(dtype) for dtype in listed("dtypes", dtypes)]
     return _problems(names, whole_number("max_devices", max_devices, 1), _features(without))
 
 
@@ -105,7 +106,9 @@ def _layouts(
     draw: st.DrawFn, mesh: Mesh, shape: Sequence[int] | None, dtype: str, features: Collection[str]
 ) -> Layout:
     shape = draw(_shapes(mesh.size, features)) if shape is None else shape
-    reductions = [name for name in _SENSIBLE[KIND[dtype]] if name == "sum" or "reductions" in features]
+    reductions = [
+        name for name in SENSIBLE_REDUCTIONS[KIND[dtype]] if name == "sum" or "reductions" in features
+    ]
     tensor_map: list[list[str]] = [[] for _ in shape]
     unreduced = []
     for axis in draw(st.permutations(mesh.names)):

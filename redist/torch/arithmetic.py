@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import torch
 
-from redist.dtypes import dtype_name, identity
+from redist.base.dtypes import dtype_name, identity
 
 COMBINE: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.add,

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from redist.dtypes import ITEMSIZE
+from redist.base.dtypes import ITEMSIZE
 from redist.errors import RedistError, one_of, shown
 from redist.layout import Layout
 from redist.planner import plan

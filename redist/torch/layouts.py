@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from redist.errors import RedistError, listed, shown
-from redist.layout import Layout, Mesh
+from redist.layout import Layout, Mesh, blocks_of, cut_of, is_even
 from redist.layout.checks import checked_shape
 from redist.torch.strides import (
     Stride,
@@ -47,7 +47,7 @@ def to_layout(
 ) -> Layout:
     """The layout of a tensor of global `shape`. With a `redist.Mesh`, no process group is needed."""
     nested = nested_layout(device_mesh, placements, shape)
-    if any(len(axes) > 1 and not nested._is_even(dim) for dim, axes in enumerate(nested.tensor_map)):
+    if any(len(axes) > 1 and not is_even(nested, dim) for dim, axes in enumerate(nested.tensor_map)):
         return nested
     return nested_layout(nested.mesh, placements, nested.shape, uneven="ceil")
 
@@ -199,13 +199,13 @@ def _strides_of(layout: Layout, dim: int) -> list[Stride]:
     order, size_of = layout.tensor_map[dim], layout.mesh.axes
     axes = [axis for axis in layout.mesh.names if axis in order]
     sizes = [size_of[axis] for axis in axes]
-    held = layout._blocks[dim]
+    held = blocks_of(layout)[dim]
     blocks = [joined(held.intervals(block)) for block in renumbered({a: size_of[a] for a in order}, axes)]
     reordering = [
         math.prod(size_of[major] for major in order[: order.index(axis)] if major in axes[place:])
         for place, axis in enumerate(axes)
     ]
-    cut = layout._cut(dim)
+    cut = cut_of(layout, dim)
     repeated = [factor * max(1, len(cut.segments)) for factor in reordering]
     for factors in (reordering, repeated, guessed_factors(blocks, sizes)):
         strides = list(map(Stride, axes, sizes, factors))

@@ -14,7 +14,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 
 from redist.errors import RedistError, located, shown
-from redist.layout import Layout
+from redist.layout import Layout, block_indices, blocks_of
 from redist.torch.layouts import spelling_of, to_layout
 from redist.torch.strides import joined
 
@@ -78,7 +78,10 @@ def _same_shard(first: Layout, second: Layout, rank: int) -> bool:
     if first.shape != second.shape or rank not in first.mesh.ranks:
         return False
     runs = [
-        [joined(blocks.intervals(block)) for blocks, block in zip(layout._blocks, layout._block_of(rank))]
+        [
+            joined(blocks.intervals(block))
+            for blocks, block in zip(blocks_of(layout), block_indices(layout, rank))
+        ]
         for layout in (first, second)
     ]
     return runs[0] == runs[1] or not any(map(all, runs))

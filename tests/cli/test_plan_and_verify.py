@@ -3,7 +3,7 @@ import json
 import pytest
 
 import redist
-from redist import files
+from redist.base import files
 from redist.cli import main
 from tests.problems import CORPUS, corpus, ends
 

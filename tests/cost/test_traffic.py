@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from redist.cost import collective_traffic, load_cluster, step_traffic, traffic
+from redist.layout import digits_of, term_count
 from redist.layout.mesh import Digit
 from redist.ops import OPERATOR_SETS, Exchange, Groups
 from redist.solve.request import Request
@@ -19,7 +20,7 @@ SEEDS = st.integers(0, 2**40)
 @given(SEEDS, st.sampled_from([(), (2,), (4,), (2, 6)]))
 def test_an_exchange_is_priced_the_same_without_listing_pairs(seed, domains):
     source, target = ends(any_problem(seed))
-    if source._terms == target._terms and 0 not in source.shape:
+    if term_count(source) == term_count(target) and 0 not in source.shape:
         step = Exchange(source, target, (Digit(1, 5),))
         loads, peers = traffic._dense_exchange(step, domains)
         assert (tuple(loads), peers) == step_traffic(step, 1, domains)
@@ -28,7 +29,7 @@ def test_an_exchange_is_priced_the_same_without_listing_pairs(seed, domains):
 @given(SEEDS, st.sampled_from([(), (4,), (8,), (2, 6)]))
 def test_spreads_from_digits_are_those_of_the_listed_groups(seed, domains):
     mesh = ends(any_problem(seed))[0].mesh
-    digits = list(mesh._digits.values())
+    digits = list(digits_of(mesh).values())
     groups = Groups(mesh, tuple(random.Random(seed).sample(digits, 1 + seed % len(digits))))
     assert (
         traffic.group_spreads(groups, domains)

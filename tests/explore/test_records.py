@@ -77,6 +77,6 @@ def test_pair_costs_name_the_pair_that_fails():
 
 
 def test_importing_loads_no_heavy_library():
-    code = "import sys, redist.explore, redist.plot, redist.display; print(*sys.modules)"
+    code = "import sys, redist.explore, redist.plot, redist.plot.html; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"sympy", "matplotlib", "pandas"} & set(loaded.split())

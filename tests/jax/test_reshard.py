@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 import redist
 from redist import RedistError
 from redist.jax import reshard, to_layout, to_sharding
-from redist.problems import problem_from_dict
+from redist.plans.problems import problem_from_dict
 from redist.testing import check_function
 from redist.testing.strategies import problems
 

@@ -12,6 +12,7 @@ from matplotlib.text import Text
 import redist
 from redist import Layout, Mesh, RedistError
 from redist.explore import frontier, sweep
+from redist.plans import changed_plan
 from redist.plot import plot_frontier, plot_layout, plot_plan, plot_sweep, plot_traffic
 from redist.plot.pictures import save_plan_picture
 
@@ -100,7 +101,9 @@ def test_a_sweep_has_a_line_for_each_cluster():
 def test_users_names_are_not_read_as_maths():
     name = r"$\bad{$"
     mesh = Mesh({name: 2})
-    plan = redist.plan(Layout(mesh, (4,), [name]), Layout(mesh, (4,), [None]))._replace(name=f"_{name}\x1b")
+    plan = changed_plan(
+        redist.plan(Layout(mesh, (4,), [name]), Layout(mesh, (4,), [None])), name=f"_{name}\x1b"
+    )
     records = [{name: 1, "seconds": 1.0, "who": f"_{name}"}]
     figures = [
         plot_layout(plan.source),
@@ -147,9 +150,9 @@ def test_without_matplotlib_the_error_names_the_extra_and_html_still_works():
     code = """
 import sys
 sys.modules["matplotlib"] = None
-import redist.display, redist.plot
+import redist.plot.html, redist.plot
 layout = redist.Layout.parse("x of (4) on x=2")
-print(redist.display.layout_html(layout))
+print(redist.plot.html.layout_html(layout))
 redist.plot.plot_layout(layout)
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

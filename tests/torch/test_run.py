@@ -14,7 +14,7 @@ import torch.distributed as dist
 import redist
 import redist.torch
 from redist import Layout, Mesh
-from redist.dtypes import ITEMSIZE, REDUCTIONS, numpy_dtype
+from redist.base.dtypes import ITEMSIZE, REDUCTIONS, numpy_dtype
 from redist.torch import native
 from tests import oracle
 from tests.problems import ARRANGEMENTS, any_problem, corpus, ends, even_problem

@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from redist.base.text import printable
 from redist.errors import RedistError
-from redist.text import printable
 
 _LIVE = "torchrun --nproc-per-node 8 -m redist calibrate --output my.toml"
 

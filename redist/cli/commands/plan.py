@@ -7,19 +7,18 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from redist import report
+from redist.base.files import read_records
+from redist.base.text import bytes_text, printable, seconds_text, table
 from redist.cli.progress import with_progress
 from redist.cost import load_cluster
 from redist.errors import RedistError, located
-from redist.files import read_records
 from redist.layout import Layout
 from redist.layout.notation import parse_mesh, parse_shape
 from redist.ops import OPERATOR_SETS
 from redist.planner import checked_limit, plan
-from redist.plans import Plan
-from redist.problems import Problem, problem_from_dict
-from redist.saved import PLAN_KEYS
-from redist.text import bytes_text, printable, seconds_text, table
+from redist.plans import Plan, changed_plan, report
+from redist.plans.problems import Problem, problem_from_dict
+from redist.plans.saved import PLAN_KEYS
 
 _EXAMPLE = "redist plan --mesh dp=2,tp=4 --shape 8192,4096 --source 'dp,tp' --target 'tp*dp,_'"
 
@@ -55,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
             found = plan(problem.source, problem.target, dtype=problem.dtype, hints=problem.hints, **options)
             if args.verify:
                 found.verify()
-        plans.append(found._replace(name=problem.name))
+        plans.append(changed_plan(found, name=problem.name))
         if args.json:
             print(json.dumps(plans[-1].to_dict()))
     if not args.json:

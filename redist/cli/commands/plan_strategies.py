@@ -8,15 +8,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from redist import report
+from redist.base.dtypes import dtype_name
+from redist.base.text import bytes_text, printable, seconds_text, table
 from redist.cli.progress import with_progress
 from redist.cost import load_cluster
-from redist.dtypes import dtype_name
 from redist.errors import RedistError, located
 from redist.ops import OPERATOR_SETS
 from redist.planner import checked_limit, plan
-from redist.plans import Plan
-from redist.text import bytes_text, printable, seconds_text, table
+from redist.plans import Plan, changed_plan, report
 
 
 def register(commands: Any) -> None:
@@ -55,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
             )
             if args.verify:
                 found.verify()
-        plans.append(found._replace(name=name))
+        plans.append(changed_plan(found, name=name))
     if args.json:
         for found in plans:
             print(json.dumps(found.to_dict()))

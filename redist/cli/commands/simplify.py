@@ -6,8 +6,8 @@ import argparse
 import sys
 from typing import Any
 
+from redist.base.text import printable
 from redist.errors import located
-from redist.text import printable
 
 
 def register(commands: Any) -> None:

@@ -6,12 +6,13 @@ import argparse
 import json
 from typing import Any
 
-import redist
+from redist.base.files import read_records
+from redist.base.text import printable, seconds_text, table
 from redist.cli.progress import with_progress
 from redist.cost import Cluster, load_cluster
 from redist.errors import RedistError, WrongPlanError, located
-from redist.files import read_records
-from redist.text import printable, seconds_text, table
+from redist.model import ModelPlan
+from redist.plans import Plan
 
 
 def register(commands: Any) -> None:
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _verdict(place: str, record: Any, cluster: Cluster | None) -> dict[str, Any]:
-    kind = redist.ModelPlan if isinstance(record, dict) and "groups" in record else redist.Plan
+    kind = ModelPlan if isinstance(record, dict) and "groups" in record else Plan
     try:
         with located(place):
             plan = kind.from_dict(record)

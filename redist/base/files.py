@@ -7,10 +7,12 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+from redist.base.text import bytes_text
 from redist.errors import RedistError, shown
-from redist.text import bytes_text
 
 MAX_FILE_BYTES = 2**30
 _SPACE = re.compile(r"\s*")
@@ -31,6 +33,33 @@ def read_text(path: str | os.PathLike[str], *, limit: int = MAX_FILE_BYTES) -> s
     if len(text) > limit:
         raise too_large
     return text
+
+
+@contextmanager
+def written_whole(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A draft to write, which takes the place of `path` only if the block ends well."""
+    final = Path(os.path.realpath(path))
+    if Path(path).exists() and not Path(path).is_file():  # a pipe or a device, such as /dev/stdout
+        yield Path(path)
+        return
+    draft = final.with_name(f".{os.urandom(6).hex()}{final.suffix[:16]}")
+    try:
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        if final.exists():
+            draft.chmod(final.stat().st_mode)
+        draft.replace(final)
+    except OSError as error:
+        error.filename = os.fspath(path)
+        raise
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    with written_whole(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

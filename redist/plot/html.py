@@ -8,16 +8,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from redist import report
+from redist.base.text import bytes_text, printable, seconds_text
 from redist.cost import Cost
 from redist.errors import RedistError
 from redist.layout import Layout
-from redist.plans import Plan
+from redist.plans import Plan, report
+from redist.plans.report import cluster_name
 from redist.plot.colours import hex_colour, ink_on
 from redist.plot.stages import Stage, all_ranks, layout_stages, notation, panel_points, plan_stages, remarks
 from redist.plot.tiling import Label, Tiling
-from redist.report import cluster_name
-from redist.text import bytes_text, printable, seconds_text
 
 MAX_CELLS = 1024  # a picture; more would bloat a saved notebook
 MAX_RANKS = 2**16

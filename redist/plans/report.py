@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from redist.base.dtypes import ITEMSIZE
+from redist.base.text import bytes_text, printable, seconds_text, table
 from redist.cost import Cluster, CostModel, step_cost, total_cost
-from redist.dtypes import ITEMSIZE
-from redist.dynamic import divisors
 from redist.infer.greedy import greedy_steps
+from redist.layout import largest_tile, tensor_map_text
 from redist.layout.notation import mesh_text, shape_text
-from redist.ops import Collective, Step
-from redist.text import bytes_text, printable, seconds_text, table
+from redist.ops import Collective, Step, group_size
+from redist.plans.dynamic import divisors
 
 if TYPE_CHECKING:
     from redist.cost import Cost
-    from redist.plans import Plan
+    from redist.plans.plan import Plan
 
 
 def greedy_cost(plan: Plan) -> Cost:
@@ -27,11 +28,13 @@ def result_text(step: Step) -> str:
     """A step's result, with its shape and mesh only where they change."""
     before, after = step.source, step.result
     shape = f" of {shape_text(after.shape)}" if after.shape != before.shape else ""
-    return after._map_text() + shape + (f" on {mesh_text(after.mesh)}" if after.mesh != before.mesh else "")
+    return (
+        tensor_map_text(after) + shape + (f" on {mesh_text(after.mesh)}" if after.mesh != before.mesh else "")
+    )
 
 
 def operator_text(step: Step) -> str:
-    return f"{step.op} x{step._members}" if isinstance(step, Collective) else step.op
+    return f"{step.op} x{group_size(step)}" if isinstance(step, Collective) else step.op
 
 
 def steps_text(plan: Plan) -> str:
@@ -45,7 +48,7 @@ def cluster_name(cluster: CostModel) -> str:
 def notes(plan: Plan) -> list[str]:
     """What a reader must know beside the figures."""
     typical, lines = plan._typical, []
-    ends = max(typical.source._largest_tile, typical.target._largest_tile) * ITEMSIZE[plan.dtype]
+    ends = max(largest_tile(typical.source), largest_tile(typical.target)) * ITEMSIZE[plan.dtype]
     if plan.memory_limit == "auto" and plan.cost.tile_bytes > ends:
         lines.append(
             f"no plan found keeps to the ends' tile of {bytes_text(ends)}; this one's is the smallest found"

@@ -7,21 +7,20 @@ import os
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
-from redist import report, saved
+from redist.base.dtypes import ITEMSIZE
+from redist.base.files import read_records, write_text
+from redist.base.value import Value
 from redist.cost import Cluster, Cost, CostModel, cost_model, floor_seconds, step_cost, total_cost
-from redist.dtypes import ITEMSIZE
-from redist.dynamic import Sizes, bind_layout, with_layouts
 from redist.errors import RedistError, located, shown, whole_number
-from redist.files import read_records
 from redist.infer.space import Space
 from redist.layout import Layout
 from redist.ops import Action, Step
-from redist.simulator.proof import verify_steps
+from redist.plans import report, saved
+from redist.plans.dynamic import Sizes, StandIns, bind_layout, with_layouts
 from redist.simulator.run import Shards, run_steps
-from redist.value import Value
+from redist.verify.proof import verify_steps
 
 
 class Plan(Value):
@@ -45,26 +44,6 @@ class Plan(Value):
     def __init__(self) -> None:
         raise TypeError("make a Plan with redist.plan, redist.greedy_plan, Plan.load or Plan.from_dict")
 
-    @classmethod
-    def _made(
-        cls,
-        source: Layout,
-        target: Layout,
-        steps: tuple[Step, ...],
-        dtype: str,
-        cluster: CostModel,
-        **more: Any,
-    ) -> Plan:
-        plan = object.__new__(cls)
-        key = (source, target, dtype, steps)
-        plan.__dict__.update(
-            more, source=source, target=target, steps=steps, dtype=dtype, cluster=cluster, _key=key
-        )
-        return plan
-
-    def _replace(self, **changes: Any) -> Plan:
-        return Plan._made(**{field: getattr(self, field) for field in Plan.__annotations__} | changes)
-
     @cached_property
     def step_costs(self) -> tuple[Cost, ...]:
         return tuple(step_cost(step, self.dtype, self.cluster) for step in self._typical.steps)
@@ -86,7 +65,7 @@ class Plan(Value):
 
     def priced_on(self, cluster: Any) -> Plan:
         """The same steps, with the cost and floor of another cluster."""
-        return self._replace(cluster=cost_model(cluster))
+        return changed_plan(self, cluster=cost_model(cluster))
 
     def verify(self) -> None:
         """Prove the plan right, or raise WrongPlanError naming the step, the rank and the region."""
@@ -113,7 +92,9 @@ class Plan(Value):
     def _bound(self, value: Callable[[Any], Fraction]) -> Plan:
         bind = partial(bind_layout, value=value)
         steps = with_layouts(self.steps, bind)
-        return self._replace(source=bind(self.source), target=bind(self.target), steps=steps, _sizes=None)
+        return changed_plan(
+            self, source=bind(self.source), target=bind(self.target), steps=steps, _sizes=None
+        )
 
     @cached_property
     def _typical(self) -> Plan:
@@ -125,10 +106,10 @@ class Plan(Value):
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Plan:
         """A saved plan, as it is: call `verify` to know that it is right."""
-        return cls._made(**saved.plan_fields(record))
+        return make_plan(**saved.plan_fields(record))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(json.dumps(self.to_dict()) + "\n", encoding="utf-8")
+        write_text(path, json.dumps(self.to_dict()) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
@@ -141,13 +122,39 @@ class Plan(Value):
     def __str__(self) -> str:
         return report.plan_text(self)
 
-    def _repr_html_(self) -> str:
-        from redist.display import plan_html
-
-        return plan_html(self)
-
     def __repr__(self) -> str:
         return f"<Plan of {', '.join(step.op for step in self.steps) or 'no steps'}>"
+
+
+def make_plan(
+    source: Layout, target: Layout, steps: tuple[Step, ...], dtype: str, cluster: CostModel, **more: Any
+) -> Plan:
+    plan = object.__new__(Plan)
+    key = (source, target, dtype, steps)
+    plan.__dict__.update(
+        more, source=source, target=target, steps=steps, dtype=dtype, cluster=cluster, _key=key
+    )
+    return plan
+
+
+def changed_plan(plan: Plan, **changes: Any) -> Plan:
+    return make_plan(**{field: getattr(plan, field) for field in Plan.__annotations__} | changes)
+
+
+def at_hints(plan: Plan) -> Plan:
+    """A dynamic plan at its typical sizes, or any other as it is."""
+    return plan._typical
+
+
+def dynamic_sizes(plan: Plan) -> Sizes | None:
+    return plan._sizes
+
+
+def in_symbols(found: Plan, stand_ins: StandIns) -> Plan:
+    """A plan for the stand-ins as one for their dynamic problem."""
+    source, target = stand_ins.ends
+    steps = stand_ins.symbolic(found.steps)
+    return changed_plan(found, source=source, target=target, steps=steps, _sizes=stand_ins.sizes)
 
 
 def simulate(plan: Plan, shards: Mapping[int, Any]) -> Shards:

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 from redist.errors import RedistError, located, one_of, shown, whole_number
 from redist.infer.frames import prime_factors
-from redist.layout import Layout
+from redist.layout import Layout, block_count, with_shape
 from redist.layout.checks import checked_shape
 from redist.layout.symbols import as_size
-from redist.ops import Relocate, Step
+from redist.ops import Relocate, Step, between
 
 DEFAULT_HINT = 1024
 
@@ -90,7 +90,7 @@ def divisors(layouts: Iterable[Layout]) -> dict[Any, int]:
     for layout in layouts:
         for size, axes in zip(layout.shape, layout.tensor_map):
             number, factors = factors_of(size)
-            if factors and (divisor := (number / layout._count(axes)).denominator) > 1:
+            if factors and (divisor := (number / block_count(layout, axes)).denominator) > 1:
                 product = math.prod(factors)
                 needed[product] = math.lcm(needed.get(product, 1), divisor)
     return needed
@@ -104,11 +104,11 @@ def bind_layout(layout: Layout, value: Callable[[Any], Fraction]) -> Layout:
         if real.denominator > 1 or real < 0:
             raise RedistError(f"the size {size} would be {real}; it must be a whole number of at least 0")
         shape.append(int(real))
-    return layout._with_shape(checked_shape(shape))
+    return with_shape(layout, checked_shape(shape))
 
 
 def with_layouts(steps: Sequence[Step], change: Callable[[Layout], Layout]) -> tuple[Step, ...]:
-    return tuple(step._between(change(step.source), change(step.result)) for step in steps)
+    return tuple(between(step, change(step.source), change(step.result)) for step in steps)
 
 
 class _Dimension(NamedTuple):
@@ -141,7 +141,7 @@ class StandIns:
         names = symbol_names(self.ends)
         typical = dict.fromkeys(names, DEFAULT_HINT) | _by_name(hints, names, "hint")
         dims = [
-            _Dimension(*factors_of(size), end._count(axes), size not in other.shape)
+            _Dimension(*factors_of(size), block_count(end, axes), size not in other.shape)
             for end, other in ((source, target), (target, source))
             for size, axes in zip(end.shape, end.tensor_map)
         ]
@@ -165,7 +165,7 @@ class StandIns:
     def symbolic(self, steps: Sequence[Step]) -> tuple[Step, ...]:
         # A relocate finds its pairs when first asked, which takes real sizes.
         steps = [Relocate(s.source, s.result, s.pairs) if isinstance(s, Relocate) else s for s in steps]
-        return with_layouts(steps, lambda layout: layout._with_shape(tuple(map(self._size, layout.shape))))
+        return with_layouts(steps, lambda layout: with_shape(layout, tuple(map(self._size, layout.shape))))
 
     def _size(self, number: int) -> Any:
         size: Any = 1

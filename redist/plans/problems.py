@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from redist.dtypes import check_reduction, dtype_name
+from redist.base.dtypes import check_reduction, dtype_name
 from redist.errors import RedistError, check_keys, located, shown
 from redist.layout import Layout
 from redist.layout.checks import checked_shape

@@ -14,9 +14,9 @@ from functools import singledispatch
 
 import numpy as np
 
-from redist.dtypes import check_reduction
+from redist.base.dtypes import check_reduction
 from redist.errors import RedistError, WrongPlanError
-from redist.layout import Layout
+from redist.layout import Layout, rank_order, term_count
 from redist.layout.overlap import Overlap, expand
 from redist.layout.tiles import Tiles, same_even_tiles
 from redist.ops import (
@@ -32,8 +32,11 @@ from redist.ops import (
     Split,
     Step,
     Transfers,
+    listed_transfers,
+    overlap_of,
+    relocate_suppliers,
 )
-from redist.simulator.regions import box_text, check_supplied, fault, tile_text
+from redist.verify.regions import box_text, check_supplied, fault, tile_text
 
 
 def verify_steps(source: Layout, target: Layout, steps: Sequence[Step], dtype: str) -> None:
@@ -79,16 +82,21 @@ def _check_step(step: Step) -> None:
         raise WrongPlanError(f"the shape {before.shape} cannot become {after.shape}")
     if 0 in before.shape and isinstance(step, Reshape | Split):  # no values, so none can be wrong
         return
-    if min(before._terms, after._terms) > 1 and before.reduce != after.reduce and not isinstance(step, Scale):
+    if (
+        min(term_count(before), term_count(after)) > 1
+        and before.reduce != after.reduce
+        and not isinstance(step, Scale)
+    ):
         raise WrongPlanError(f"a pending {before.reduce} is taken for a pending {after.reduce}")
-    if before._terms != after._terms and not isinstance(step, AllReduce | ReduceScatter | Fill):
-        rank, tile = after.mesh._order[0], tile_text(Tiles(after), 0)
-        if before._terms > after._terms:
-            lost = before._terms - after._terms
-            raise fault(rank, f"is missing terms in {tile}: {lost} of the {before._terms} are never reduced")
-        raise fault(
-            rank, f"has a term of {tile} counted twice: the terms go from {before._terms} to {after._terms}"
-        )
+    if term_count(before) != term_count(after) and not isinstance(step, AllReduce | ReduceScatter | Fill):
+        rank, tile = rank_order(after.mesh)[0], tile_text(Tiles(after), 0)
+        if term_count(before) > term_count(after):
+            lost = term_count(before) - term_count(after)
+            raise fault(
+                rank, f"is missing terms in {tile}: {lost} of the {term_count(before)} are never reduced"
+            )
+        counts = f"from {term_count(before)} to {term_count(after)}"
+        raise fault(rank, f"has a term of {tile} counted twice: the terms go {counts}")
     _check(step)
 
 
@@ -99,36 +107,40 @@ def _check(step: Step) -> None:
 
 @_check.register
 def _check_split(step: Split) -> None:
-    _check_taken_from(step._overlap, step._overlap.own)
+    _check_taken_from(overlap_of(step), overlap_of(step).own)
 
 
 @_check.register
 def _check_reshape(step: Reshape) -> None:
     before, after = step.source, step.result
-    if isinstance(step, Scale) and before._terms > 1 and {before.reduce, after.reduce} != {"sum", "mean"}:
+    if (
+        isinstance(step, Scale)
+        and term_count(before) > 1
+        and {before.reduce, after.reduce} != {"sum", "mean"}
+    ):
         raise WrongPlanError(f"no factor turns a pending {before.reduce} into a pending {after.reduce}")
     if same_even_tiles(before, after):
         return
-    overlap = step._overlap
+    overlap = overlap_of(step)
     _check_taken_from(overlap, overlap.own)
     _check_whole_tiles(overlap, overlap.own)
 
 
 @_check.register
 def _check_relocate(step: Relocate) -> None:
-    overlap = step._overlap
+    overlap = overlap_of(step)
     for ranks, tiles, verb in zip(step.pairs.T, (overlap.old, overlap.new), ("sends", "receives")):
         _check_members(ranks, tiles)
         distinct, count = np.unique(ranks, return_counts=True)
         for rank in distinct[count > 1]:
             raise fault(rank, f"{verb} more than one tile, which a relocate cannot do")
-    _check_taken_from(overlap, step._suppliers())
-    _check_whole_tiles(overlap, step._suppliers())
+    _check_taken_from(overlap, relocate_suppliers(step))
+    _check_whole_tiles(overlap, relocate_suppliers(step))
 
 
 @_check.register
 def _check_collective(step: Collective) -> None:
-    overlap, groups = step._overlap, step.groups
+    overlap, groups = overlap_of(step), step.groups
     for tiles in (overlap.old, overlap.new):
         _check_members(groups.ravel(), tiles)
         count = np.bincount(tiles.positions(groups.ravel()), minlength=len(tiles.ranks))
@@ -208,7 +220,7 @@ def _check_reduction(overlap: Overlap, old: np.ndarray, new: np.ndarray) -> None
 
 @_check.register
 def _check_fill(step: Fill) -> None:
-    overlap = step._overlap
+    overlap = overlap_of(step)
     old, new, own = overlap.old, overlap.new, overlap.own
     held = np.where(overlap.kept > 0, (old.tile * old.terms + old.term)[own], -1)
     first_copy = new.holder[new.tile, new.term, 0]
@@ -230,8 +242,8 @@ def _check_fill(step: Fill) -> None:
 def _check_exchange(step: Exchange) -> None:
     # Under a rule, each rank asks for every old tile that it overlaps, once, from a rank that holds
     # that tile with the same term: there is no choice left that could be wrong.
-    if step._transfers is not None:
-        _check_transfers(step._overlap, step._transfers)
+    if (transfers := listed_transfers(step)) is not None:
+        _check_transfers(overlap_of(step), transfers)
 
 
 def _check_transfers(overlap: Overlap, transfers: Transfers) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -16,41 +17,45 @@ _KINDS = {
     "float": {f"float8_{form}": 1 for form in _FLOAT8}
     | {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8},
     "complex": {"complex64": 8, "complex128": 16},
+    "opaque": {"float8_e8m0fnu": 1, "float4_e2m1fn_x2": 1},  # a block's scale, and PyTorch's pair of float4s
 }
-_SENSIBLE = {
+SENSIBLE_REDUCTIONS = {
     "bool": ("and", "or", "max", "min"),
     "integer": ("sum", "prod", "max", "min", "and", "or"),
     "float": ("sum", "mean", "prod", "max", "min"),
     "complex": ("sum", "mean", "prod"),
+    "opaque": (),
 }
 ITEMSIZE = {name: size for sizes in _KINDS.values() for name, size in sizes.items()}
 KIND = {name: kind for kind, sizes in _KINDS.items() for name in sizes}
+# These have no whole bytes of their own. Models and checkpoints move them packed, as uint8.
+SUB_BYTE_BITS = {"float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6}
+BITS = {name: 8 * size for name, size in ITEMSIZE.items()} | SUB_BYTE_BITS
 REDUCTIONS = ("sum", "mean", "max", "min", "prod", "and", "or")
 
 
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: Any, choices: Collection[str] = ITEMSIZE) -> str:
     """redist's name for a dtype given by name, or as numpy's, JAX's or PyTorch's object."""
-    if type(dtype) is str and dtype in ITEMSIZE:
+    if type(dtype) is str and dtype in choices:
         return dtype
     name = str(dtype).removeprefix("torch.")
     if isinstance(dtype, type):
         with suppress(TypeError):  # an abstract type, such as numpy.floating
             name = np.dtype(dtype).name
-    return one_of("dtype", name, ITEMSIZE)
+    return one_of("dtype", name, choices)
 
 
 def numpy_dtype(name: str) -> np.dtype:
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, name, name))
+    return np.dtype("uint8" if name == "float4_e2m1fn_x2" else getattr(ml_dtypes, name, name))
 
 
 def check_reduction(reduce: str, dtype: str) -> None:
-    sensible = _SENSIBLE[KIND[dtype]]
+    sensible = SENSIBLE_REDUCTIONS[KIND[dtype]]
     if reduce not in sensible:
-        raise RedistError(
-            f"a pending {reduce} makes no sense for {dtype}; change the dtype or use {', '.join(sensible)}"
-        )
+        instead = f" or use {', '.join(sensible)}" if sensible else ""
+        raise RedistError(f"a pending {reduce} makes no sense for {dtype}; change the dtype{instead}")
 
 
 def identity(reduce: str, dtype: str) -> np.ndarray:

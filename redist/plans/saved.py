@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from redist.cost import Cluster, load_cluster
 from redist.cost.profiles import cluster_from_dict, cluster_to_dict
-from redist.dynamic import StandIns, symbol_names
 from redist.errors import RedistError, check_keys, listed, located, one_of, shown, whole_number
-from redist.layout import Layout
+from redist.layout import Layout, is_dynamic
 from redist.layout.saved import layout_from_dict, layout_to_dict
-from redist.ops import OPERATOR_SETS, OPERATORS, Step
-from redist.problems import FORMAT, Problem, problem_from_dict, problem_to_dict
+from redist.ops import OPERATOR_SETS, OPERATORS, Step, load_step, wiring_keys, wiring_record
+from redist.plans.dynamic import StandIns, symbol_names
+from redist.plans.problems import FORMAT, Problem, problem_from_dict, problem_to_dict
 
 if TYPE_CHECKING:
-    from redist.plans import Plan
+    from redist.plans.plan import Plan
 
 PLAN_KEYS = ("steps", "cluster", "search")
 
@@ -31,7 +31,7 @@ def plan_to_dict(plan: Plan) -> dict[str, Any]:
     if plan.ops:
         record["search"] = {"ops": plan.ops, "memory_limit": plan.memory_limit, "complete": plan.complete}
     record["steps"] = [
-        {"op": step.op, "result": layout_to_dict(step.result, plan.source.shape), **step._saved()}
+        {"op": step.op, "result": layout_to_dict(step.result, plan.source.shape), **wiring_record(step)}
         for step in plan.steps
     ]
     return record
@@ -52,7 +52,7 @@ def plan_fields(record: Mapping[str, Any]) -> dict[str, Any]:
         "name": problem.name,
         "cluster": cluster,
         "steps": steps_from_list(problem.source, record["steps"], record["shape"]),
-        "_sizes": StandIns(*problem[:2], problem.hints or {}).sizes if problem.source._is_dynamic else None,
+        "_sizes": StandIns(*problem[:2], problem.hints or {}).sizes if is_dynamic(problem.source) else None,
     }
 
 
@@ -62,16 +62,16 @@ def steps_from_list(source: Layout, records: Any, shape: Any) -> tuple[Step, ...
     for number, record in enumerate(listed("steps", records), 1):
         with located(f"step {number}"):
             check_keys(
-                record, ("op", "result"), [key for kind in OPERATORS.values() for key in kind._saved_keys]
+                record, ("op", "result"), [key for kind in OPERATORS.values() for key in wiring_keys(kind)]
             )
             kind = OPERATORS[one_of("op", record["op"], OPERATORS)]
-            check_keys(record, ("op", "result"), kind._saved_keys)
+            check_keys(record, ("op", "result"), wiring_keys(kind))
             with located("result"):
                 result = layout_from_dict(record["result"], shape)
                 for name in symbol_names([result]):
                     one_of("symbol", name, symbol_names([source]))
-            wiring = {key: record[key] for key in kind._saved_keys if key in record}
-            steps.append(kind._load(steps[-1].result if steps else source, result, wiring))
+            wiring = {key: record[key] for key in wiring_keys(kind) if key in record}
+            steps.append(load_step(kind, steps[-1].result if steps else source, result, wiring))
     return tuple(steps)
 
 

@@ -1,0 +1,1 @@
+"""What every package needs and none owns: dtypes, files, text for people, and immutable values."""
