@@ -16,7 +16,7 @@ from redist.ops import OPERATOR_SETS
 from redist.plans import Plan, changed_plan, in_symbols, make_plan
 from redist.plans.dynamic import StandIns
 from redist.plans.problems import check_problem
-from redist.solve.request import Request
+from redist.solve.problem import SearchProblem
 
 
 def plan(
@@ -42,8 +42,8 @@ def plan(
     if hints or is_dynamic(source) or is_dynamic(target):
         stand_ins = StandIns(source, target, hints or {})
         ends = stand_ins.source, stand_ins.target
-        request = Request(*ends, dtype, model, OPERATOR_SETS[ops], stand_ins.weight, fixed_sizes=False)
-        return in_symbols(_searched(request, ops, limit), stand_ins)
+        problem = SearchProblem(*ends, dtype, model, OPERATOR_SETS[ops], stand_ins.weight, fixed_sizes=False)
+        return in_symbols(_searched(problem, ops, limit), stand_ins)
     # A function may price differently tomorrow, so only plans for clusters are remembered.
     planner = _remembered_plan if isinstance(model, Cluster) else _plan
     return planner(source, target, dtype, model, ops, limit)
@@ -81,19 +81,19 @@ def checked_limit(limit: Any) -> int | str | None:
     return int(limit)
 
 
-def _searched(request: Request, ops: str, limit: int | str | None) -> Plan:
+def _searched(problem: SearchProblem, ops: str, limit: int | str | None) -> Plan:
     # The search is a third of the core, which `import redist` can do without.
     from redist.solve.limits import cheapest_steps
 
-    steps, complete = cheapest_steps(request, limit)
-    made = make_plan(request.source, request.target, tuple(steps), request.dtype, request.model)
+    steps, complete = cheapest_steps(problem, limit)
+    made = make_plan(problem.source, problem.target, tuple(steps), problem.dtype, problem.model)
     return changed_plan(made, ops=ops, memory_limit=limit, complete=complete)
 
 
 def _plan(
     source: Layout, target: Layout, dtype: str, model: CostModel, ops: str, limit: int | str | None
 ) -> Plan:
-    return _searched(Request(source, target, dtype, model, OPERATOR_SETS[ops]), ops, limit)
+    return _searched(SearchProblem(source, target, dtype, model, OPERATOR_SETS[ops]), ops, limit)
 
 
 _remembered_plan = lru_cache(maxsize=4096)(_plan)

@@ -7,11 +7,11 @@ from functools import cached_property, lru_cache, reduce
 from typing import Any, NamedTuple
 
 from redist.cost import links
-from redist.cost.links import Choice, Level, Route
+from redist.cost.links import AlphaBeta, Choice, Level
 from redist.cost.traffic import PairTraffic, Traffic
 
 ALGORITHMS = {"hierarchical": links.hierarchical, "ring": links.ring, "direct": links.direct}
-Routes = tuple[Level, list[Route]]  # the outermost level that a step crosses, and the ways to run it
+Options = tuple[Level, list[AlphaBeta]]  # the outermost level that a step crosses, and the ways to run it
 
 
 class Efficiency(NamedTuple):
@@ -83,34 +83,36 @@ class Cluster:
             return 0.0
         numeric = maximum is max
         if isinstance(traffic, PairTraffic):
-            outermost, routes = _direct(self, traffic, maximum, minimum)
+            outermost, options = _direct(self, traffic, maximum, minimum)
             nbytes = 1
         else:
             op, nbytes, spreads = traffic
-            outermost, routes = (_known_routes if numeric else _routes)(self, op, spreads, maximum, minimum)
-        if not routes or nbytes == 0:
+            outermost, options = (_known_options if numeric else _collective_options)(
+                self, op, spreads, maximum, minimum
+            )
+        if not options or nbytes == 0:
             return 0.0
         times = []
-        for start_up, per_byte in routes:
+        for start_up, per_byte in options:
             times.append(start_up * outermost.bulk_factor + per_byte * nbytes)
             if outermost.eager_share != 1:
                 times.append(start_up + per_byte * nbytes / outermost.eager_share)
         return outermost.latency + reduce(minimum, times)
 
 
-def _direct(cluster: Cluster, traffic: PairTraffic, maximum: Choice, minimum: Choice) -> Routes:
+def _direct(cluster: Cluster, traffic: PairTraffic, maximum: Choice, minimum: Choice) -> Options:
     """Messages straight to their receivers. Each rank uses its own links alone."""
     loads, peers = traffic
     for outermost, load in zip(cluster.levels[::-1], loads[::-1]):
         if load != 0:
             wire = reduce(maximum, links.message_times(cluster.levels, loads, peers, maximum, minimum))
-            return outermost, [Route(outermost.per_peer * peers, wire / cluster.efficiency.direct)]
+            return outermost, [AlphaBeta(outermost.per_peer * peers, wire / cluster.efficiency.direct)]
     return cluster.levels[0], []
 
 
-def _routes(
+def _collective_options(
     cluster: Cluster, op: str, spreads: tuple[tuple[Any, ...], ...], maximum: Choice, minimum: Choice
-) -> Routes:
+) -> Options:
     """The algorithms for a collective. Where groups differ, the worst counts."""
     levels, members = cluster.levels, spreads[0][-1]
     if members == 1:
@@ -119,15 +121,15 @@ def _routes(
         shares = [[(reach - inner) / members for inner, reach in zip((1, *s), s)] for s in spreads]
         loads = tuple(reduce(maximum, level) for level in zip(*shares))
         return _direct(cluster, PairTraffic(loads, members - 1), maximum, minimum)
-    groups = [links.spans_of(levels, spread, maximum, minimum) for spread in spreads]
+    groups = [links.crossed_levels(levels, spread, maximum, minimum) for spread in spreads]
     passes = 2 if op == "all_reduce" else 1
-    options = [[ALGORITHMS[cluster.algorithm](spans, passes, maximum) for spans in groups]]
+    options = [[ALGORITHMS[cluster.algorithm](crossed, passes, maximum) for crossed in groups]]
     if op == "all_reduce" and cluster.tree:
         options.append([links.tree(s, cluster.tree, levels[0].latency, maximum, minimum) for s in groups])
     worst = [[reduce(maximum, part) for part in zip(*option)] for option in options]
-    outermost = max((spans[-1].level for spans in groups), key=levels.index)
+    outermost = max((crossed[-1].level for crossed in groups), key=levels.index)
     efficiency = getattr(cluster.efficiency, op)
-    return outermost, [Route(start_up, per_byte / efficiency) for start_up, per_byte in worst]
+    return outermost, [AlphaBeta(start_up, per_byte / efficiency) for start_up, per_byte in worst]
 
 
-_known_routes = lru_cache(maxsize=4096)(_routes)
+_known_options = lru_cache(maxsize=4096)(_collective_options)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 Choice = Callable[[Any, Any], Any]
 WIRINGS = ("switch", "pairwise", "torus")
-_FIRST_ROUND = 8  # the ranks that a tree chains together before it starts doubling
+_CHAINED_RANKS = 8  # the ranks that a tree chains together before it starts doubling
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Level:
     bulk_factor: float = 1.0  # how many times longer the second's hops and messages take to start
 
 
-class Span(NamedTuple):
-    """A level that a group crosses: it joins parts of `inner` members each into `reach` members."""
+class CrossedLevel(NamedTuple):
+    """A level that a group crosses: its domains hold `reach` members, and those below hold `inner`."""
 
     level: Level
     inner: Any
@@ -41,8 +41,8 @@ class Span(NamedTuple):
     bandwidth: Any  # what the wiring leaves to a group of this shape
 
 
-class Route(NamedTuple):
-    """The price of one algorithm for one shape of group."""
+class AlphaBeta(NamedTuple):
+    """The time of one algorithm on one shape of group: `start_up + per_byte * bytes`."""
 
     start_up: Any
     per_byte: Any
@@ -65,60 +65,62 @@ def _wired_bandwidth(level: Level, extent: int, members: Any, maximum: Choice, m
     return level.bandwidth * maximum(0.5, members / extent)
 
 
-def spans_of(levels: Sequence[Level], spread: Sequence[Any], maximum: Choice, minimum: Choice) -> list[Span]:
+def crossed_levels(
+    levels: Sequence[Level], spread: Sequence[Any], maximum: Choice, minimum: Choice
+) -> list[CrossedLevel]:
     return [
-        Span(level, inner, reach, _wired_bandwidth(level, extent, reach / inner, maximum, minimum))
+        CrossedLevel(level, inner, reach, _wired_bandwidth(level, extent, reach / inner, maximum, minimum))
         for level, extent, inner, reach in zip(levels, extents(levels), (1, *spread), spread)
         if reach != inner
     ]
 
 
-def _reduced_in_levels(span: Span) -> Any:
+def _reduced_in_levels(at: CrossedLevel) -> Any:
     """Seconds a byte when data enters each domain once, spread over the members that are there."""
-    return (span.reach - span.inner) / (span.reach * span.inner) / span.bandwidth
+    return (at.reach - at.inner) / (at.reach * at.inner) / at.bandwidth
 
 
-def hierarchical(spans: Sequence[Span], passes: int, maximum: Choice) -> Route:
+def hierarchical(crossed: Sequence[CrossedLevel], passes: int, maximum: Choice) -> AlphaBeta:
     """All levels work at once, each on its share. An all-reduce makes two `passes`."""
-    times = [_reduced_in_levels(span) for span in spans]
-    axes = [span for span in spans if span.level.wiring == "torus"]
-    if len(axes) > 1:  # each axis of a torus takes the first turn for a part of the data
+    times = [_reduced_in_levels(at) for at in crossed]
+    axes = [at for at in crossed if at.level.wiring == "torus"]
+    if len(axes) > 1:  # the data is split, and each share starts along another axis of the torus
         whole = axes[0]._replace(reach=axes[-1].reach, bandwidth=sum(axis.bandwidth for axis in axes))
-        times[spans.index(axes[0])] = _reduced_in_levels(whole)
-    return Route(spans[-1].level.per_peer * (spans[-1].reach - 1), passes * reduce(maximum, times))
+        times[crossed.index(axes[0])] = _reduced_in_levels(whole)
+    return AlphaBeta(crossed[-1].level.per_peer * (crossed[-1].reach - 1), passes * reduce(maximum, times))
 
 
-def ring(spans: Sequence[Span], passes: int, maximum: Choice) -> Route:
+def ring(crossed: Sequence[CrossedLevel], passes: int, maximum: Choice) -> AlphaBeta:
     """Rings through all members. A domain has one ring for each of its members, so NICs are pooled."""
-    members = spans[-1].reach
-    hops = sum(span.level.per_peer * (members / span.inner - members / span.reach) for span in spans)
-    slowest = reduce(maximum, [1 / (span.inner * span.bandwidth) for span in spans])
-    return Route(passes * hops, passes * (members - 1) / members * slowest)
+    members = crossed[-1].reach
+    hops = sum(at.level.per_peer * (members / at.inner - members / at.reach) for at in crossed)
+    slowest = reduce(maximum, [1 / (at.inner * at.bandwidth) for at in crossed])
+    return AlphaBeta(passes * hops, passes * (members - 1) / members * slowest)
 
 
-def direct(spans: Sequence[Span], passes: int, maximum: Choice) -> Route:
+def direct(crossed: Sequence[CrossedLevel], passes: int, maximum: Choice) -> AlphaBeta:
     """Each member sends to each other. An all-reduce is two such steps, so it starts twice."""
-    level, members = spans[-1].level, spans[-1].reach
-    slowest = reduce(maximum, [(span.reach - span.inner) / members / span.bandwidth for span in spans])
-    return Route(passes * level.per_peer * (members - 1) + (passes - 1) * level.latency, passes * slowest)
+    level, members = crossed[-1].level, crossed[-1].reach
+    slowest = reduce(maximum, [(at.reach - at.inner) / members / at.bandwidth for at in crossed])
+    return AlphaBeta(passes * level.per_peer * (members - 1) + (passes - 1) * level.latency, passes * slowest)
 
 
 def tree(
-    spans: Sequence[Span], efficiency: float, round_latency: Any, maximum: Choice, minimum: Choice
-) -> Route:
+    crossed: Sequence[CrossedLevel], efficiency: float, round_latency: Any, maximum: Choice, minimum: Choice
+) -> AlphaBeta:
     """An all-reduce up a tree and down again, in rounds that each double the members joined."""
     start_up, rounds, times = 0, 0, []
-    for span in spans:
-        level, parts = span.level, span.reach / span.inner
-        chained = minimum(parts, _FIRST_ROUND) if span is spans[0] and level.size else 1
+    for at in crossed:
+        level, parts = at.level, at.reach / at.inner
+        chained = minimum(parts, _CHAINED_RANKS) if at is crossed[0] and level.size else 1
         doublings = _doublings(parts / chained)
         start_up += 2 * level.per_peer * (chained - 1 + doublings)
         rounds += doublings
-        time = 2 * _reduced_in_levels(span) / efficiency
+        time = 2 * _reduced_in_levels(at) / efficiency
         if level.in_switch:  # each part sends all its data up once, and its own share of the sum again
-            time = minimum(time, (1 + 1 / parts) / (span.inner * span.bandwidth * level.in_switch))
+            time = minimum(time, (1 + 1 / parts) / (at.inner * at.bandwidth * level.in_switch))
         times.append(time)
-    return Route(start_up + round_latency * maximum(rounds - 1, 0), reduce(maximum, times))
+    return AlphaBeta(start_up + round_latency * maximum(rounds - 1, 0), reduce(maximum, times))
 
 
 def _doublings(count: Any) -> Any:

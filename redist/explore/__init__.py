@@ -1,8 +1,8 @@
 """Look inside the cost model: formulas, the plans that lost, and costs over many settings."""
 
 from redist.explore.crossing import Crossover, crossovers
+from redist.explore.other_plans import Alternative, alternatives, frontier
 from redist.explore.records import pair_costs, sweep
-from redist.explore.rivals import Alternative, alternatives, frontier
 from redist.explore.symbolic import Formula, formula
 
 __all__ = [

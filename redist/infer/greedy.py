@@ -36,7 +36,7 @@ from redist.ops import (
     Step,
     between,
 )
-from redist.ops.transfers import taking_turns
+from redist.ops.transfers import round_robin_senders
 
 
 def can_stay_pending(source: Layout, target: Layout) -> bool:
@@ -61,7 +61,7 @@ def greedy_steps(source: Layout, target: Layout, *, exchange: bool | None = None
     walk.all_reduce([axis for axis in start.unreduced if axis not in staying])
     if exchange:
         after = _pending(end, walk.now.unreduced, walk.now.reduce)
-        walk.take(Exchange, after, senders=taking_turns(walk.now, after))
+        walk.take(Exchange, after, senders=round_robin_senders(walk.now, after))
     elif one_mesh and start.shape == end.shape and is_all_even(start) and is_all_even(end):
         walk.follow_rules(end.tensor_map)
     else:

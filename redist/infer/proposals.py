@@ -13,14 +13,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from redist.infer.space import FILLED, FREE, PENDING, Space, State, mask_of, state_of
+from redist.infer.states import FILLED, FREE, PENDING, State, StateSpace, mask_of, state_of
 from redist.ops import one_dimension_at_a_time
 
 
 class Proposals:
     """What to try from one state."""
 
-    def __init__(self, space: Space, state: State) -> None:
+    def __init__(self, space: StateSpace, state: State) -> None:
         self.space, self.state = space, state
         self.slots, self.goal = state.slots, space.goals[state.side]
         self.frame = space.frames[state.side]
@@ -229,7 +229,7 @@ class Proposals:
                     yield state
 
 
-def every_state(space: Space, state: State) -> Iterator[State]:
+def every_state(space: StateSpace, state: State) -> Iterator[State]:
     """All that one portable step could lead to, for meshes small enough to try everything."""
     places, slots = space.places, state.slots
     frame, goal = space.frames[state.side], space.goals[state.side]

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from redist.infer.frames import prime_factors
+from redist.infer.factored_mesh import prime_factors
 from redist.layout import Layout, Mesh, is_all_even, term_count
 from redist.layout.layout import unchecked_layout
 from redist.layout.tiles import Tiles

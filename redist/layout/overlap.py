@@ -18,12 +18,12 @@ def expand(first: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return np.arange(len(row)) + (first - count.cumsum() + count)[row], row
 
 
-class Links:
+class DimensionOverlap:
     """Which old blocks supply which new blocks of one dimension. Each new index has one supplier,
     unless `every_copy` asks for all the blocks that hold its head.
 
-    A link is a pair of blocks with `count` indices in common; links are sorted by new block, then old.
-    A span is one interval of a link.
+    The tables list each pair of blocks with indices in common, sorted by new block, then old. A pair
+    shares `count` indices, in one or more intervals.
     """
 
     def __init__(self, old: Blocks, new: Blocks, every_copy: bool) -> None:
@@ -52,31 +52,31 @@ class Links:
 
         key = new_block * old.count + supplier // old.start.shape[1]
         order = np.argsort(key, kind="stable")
-        self.span_start = np.maximum(starts[met], low[row])[order]
-        self.span_stop = np.minimum(stops[met], high[row])[order]
-        self.span_in_old = self.span_start + (old.offset - old.start).ravel()[supplier[order]]
-        self.span_in_new = self.span_start + (new.offset - new.start).ravel()[wanted[row][order]]
+        self.interval_start = np.maximum(starts[met], low[row])[order]
+        self.interval_stop = np.minimum(stops[met], high[row])[order]
+        self.interval_in_old = self.interval_start + (old.offset - old.start).ravel()[supplier[order]]
+        self.interval_in_new = self.interval_start + (new.offset - new.start).ravel()[wanted[row][order]]
 
-        self.key, first_span = np.unique(key[order], return_index=True)
-        self.first_span = np.append(first_span, len(key))
+        self.key, first_interval = np.unique(key[order], return_index=True)
+        self.first_interval = np.append(first_interval, len(key))
         self.new, self.old = np.divmod(self.key, old.count)
-        self.count = np.diff(np.append(0, (self.span_stop - self.span_start).cumsum())[self.first_span])
+        self.count = np.add.reduceat(self.interval_stop - self.interval_start, first_interval)
         self.fan = np.bincount(self.new, minlength=new.count)
         self.first = self.fan.cumsum() - self.fan
 
     def find(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        """The link between each pair of blocks, or -1."""
+        """The row of each pair of blocks in the tables, or -1 if they share nothing."""
         key = new * self.old_count + old
         if not len(self.key):
             return np.full_like(key, -1)
-        link = np.searchsorted(self.key, key) % len(self.key)
-        return np.where(self.key[link] == key, link, -1)
+        pair = np.searchsorted(self.key, key) % len(self.key)
+        return np.where(self.key[pair] == key, pair, -1)
 
     def shared(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
         return np.append(self.count, 0)[self.find(old, new)]
 
 
-links_between = lru_cache(maxsize=64)(Links)
+_dimension_overlap = lru_cache(maxsize=64)(DimensionOverlap)
 
 
 class Overlap:
@@ -86,8 +86,8 @@ class Overlap:
         runs = matching_dimensions(before.shape, after.shape)
         self.old = Tiles(before, [run for run, _ in runs])
         self.new = Tiles(after, [run for _, run in runs])
-        self.links = [
-            links_between(old, new, every_copy and old.shares_heads)
+        self.dimensions = [
+            _dimension_overlap(old, new, every_copy and old.shares_heads)
             for old, new in zip(self.old.blocks, self.new.blocks)
         ]
 
@@ -99,8 +99,8 @@ class Overlap:
     def shared(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
         """The elements that old positions can supply to new positions; -1 supplies none."""
         elements = ((old >= 0) & (new >= 0)).astype(np.int64)
-        for links, old_block, new_block in zip(self.links, self.old.block, self.new.block):
-            elements *= links.shared(old_block[old], new_block[new])
+        for along, old_block, new_block in zip(self.dimensions, self.old.block, self.new.block):
+            elements *= along.shared(old_block[old], new_block[new])
         return elements
 
     @cached_property
@@ -111,29 +111,29 @@ class Overlap:
     @cached_property
     def fan(self) -> np.ndarray:
         """For each new position, how many old tiles it draws on."""
-        fans = (links.fan[block] for links, block in zip(self.links, self.new.block))
+        fans = (along.fan[block] for along, block in zip(self.dimensions, self.new.block))
         return math.prod(fans, start=np.ones_like(self.new.ranks))
 
     def needs(self, new: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each (new position, old tile, elements) that the given positions draw on."""
         tile, elements = np.zeros_like(new), np.ones_like(new)
-        for links, block in zip(self.links, self.new.block):
-            link, row = expand(links.first[block[new]], links.fan[block[new]])
-            new, elements = new[row], elements[row] * links.count[link]
-            tile = tile[row] * links.old_count + links.old[link]
+        for along, block in zip(self.dimensions, self.new.block):
+            pair, row = expand(along.first[block[new]], along.fan[block[new]])
+            new, elements = new[row], elements[row] * along.count[pair]
+            tile = tile[row] * along.old_count + along.old[pair]
         return new, tile, elements
 
     def boxes(self, old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The boxes that pairs of overlapping positions share: each one's pair, start and shape."""
-        pair = np.arange(len(new))
+        owner = np.arange(len(new))
         start = stop = np.zeros((len(new), 0), np.int64)
-        for links, old_block, new_block in zip(self.links, self.old.block, self.new.block):
-            link = links.find(old_block[old[pair]], new_block[new[pair]])
-            span, row = expand(links.first_span[link], np.diff(links.first_span)[link])
-            pair = pair[row]
-            start = np.column_stack([start[row], links.span_start[span]])
-            stop = np.column_stack([stop[row], links.span_stop[span]])
-        return pair, start, stop - start
+        for along, old_block, new_block in zip(self.dimensions, self.old.block, self.new.block):
+            pair = along.find(old_block[old[owner]], new_block[new[owner]])
+            interval, row = expand(along.first_interval[pair], np.diff(along.first_interval)[pair])
+            owner = owner[row]
+            start = np.column_stack([start[row], along.interval_start[interval]])
+            stop = np.column_stack([stop[row], along.interval_stop[interval]])
+        return owner, start, stop - start
 
     def demand(self, label: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Each (label, old tile, elements, receivers), summed over the new positions with that label.
@@ -145,18 +145,18 @@ class Overlap:
         elements: np.ndarray = np.ones(len(key))
         receivers = elements
         growth = [old.count / new.count for old, new in zip(self.old.blocks, self.new.blocks)]
-        for dim in sorted(range(len(self.links)), key=growth.__getitem__):
-            links, stride = self.links[dim], math.prod(sizes[dim + 2 :])
+        for dim in sorted(range(len(self.dimensions)), key=growth.__getitem__):
+            along, stride = self.dimensions[dim], math.prod(sizes[dim + 2 :])
             major, block, minor = (
                 key // stride // sizes[dim + 1],
                 key // stride % sizes[dim + 1],
                 key % stride,
             )
-            link, row = expand(links.first[block], links.fan[block])
-            sizes[dim + 1] = links.old_count
-            key = (major[row] * links.old_count + links.old[link]) * stride + minor[row]
+            pair, row = expand(along.first[block], along.fan[block])
+            sizes[dim + 1] = along.old_count
+            key = (major[row] * along.old_count + along.old[pair]) * stride + minor[row]
             key, summed = np.unique(key, return_inverse=True)
-            elements = np.bincount(summed, elements[row] * links.count[link], len(key))
+            elements = np.bincount(summed, elements[row] * along.count[pair], len(key))
             receivers = np.bincount(summed, receivers[row], len(key))
         return key // self.old.count, key % self.old.count, elements, receivers
 

@@ -18,7 +18,7 @@ from redist.mindspore.redistribution import redistribution
 from redist.ops import OPERATOR_SETS
 from redist.planner import checked_limit
 from redist.solve.limits import cheapest_steps
-from redist.solve.request import Request
+from redist.solve.problem import SearchProblem
 
 
 def transform_tensor_sharding(
@@ -60,7 +60,7 @@ def _cheapest(
     source: Layout, target: Layout, may_permute: bool, dtype: str, model: CostModel, limit: int | str | None
 ) -> list[Operator]:
     ops = OPERATOR_SETS["mindspore"] if may_permute else OPERATOR_SETS["mindspore"] - {"permute"}
-    steps, _ = cheapest_steps(Request(source, target, dtype, model, ops), limit)
+    steps, _ = cheapest_steps(SearchProblem(source, target, dtype, model, ops), limit)
     return lowered(source, target, steps)
 
 

@@ -77,14 +77,14 @@ def shared_messages(overlap: Overlap, old: Any, new: Any, *, sending: bool) -> t
     """What each old position has for each new position, as the sender or as the receiver sees it."""
     old, new = np.broadcast_arrays(np.atleast_1d(old), new)
     columns = []
-    for links, old_block, new_block in zip(overlap.links, overlap.old.block, overlap.new.block):
-        found = links.find(old_block[old], new_block[new]).tolist()
-        place = links.span_in_old if sending else links.span_in_new
-        widths = links.span_stop - links.span_start
+    for along, old_block, new_block in zip(overlap.dimensions, overlap.old.block, overlap.new.block):
+        found = along.find(old_block[old], new_block[new]).tolist()
+        place = along.interval_in_old if sending else along.interval_in_new
+        widths = along.interval_stop - along.interval_start
         sides: dict[int, tuple[Side, int]] = {-1: (slice(0, 0), 0)}
-        for link in set(found) - {-1}:
-            spans = slice(links.first_span[link], links.first_span[link + 1])
-            sides[link] = buffer_side(place[spans], widths[spans])
-        columns.append([sides[link] for link in found])
+        for pair in set(found) - {-1}:
+            intervals = slice(along.first_interval[pair], along.first_interval[pair + 1])
+            sides[pair] = buffer_side(place[intervals], widths[intervals])
+        columns.append([sides[pair] for pair in found])
     peers = overlap.new.ranks[new] if sending else overlap.old.ranks[old]
     return tuple([message(peer, row) for peer, *row in zip(peers.tolist(), *columns)])

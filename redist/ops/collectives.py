@@ -102,7 +102,7 @@ class Permute(Collective):
     def _padded(self) -> int:
         if isinstance(self._groups, Groups) and is_all_even(self.source) and is_all_even(self.result):
             return largest_tile(self.source) // self._members
-        return math.prod(int(links.count.max(initial=0)) for links in self._overlap.links)
+        return math.prod(int(along.count.max(initial=0)) for along in self._overlap.dimensions)
 
 
 class ReduceScatter(Collective):

@@ -232,7 +232,7 @@ class Exchange(PointToPoint):
             check_keys(record, ("senders",))
             return by_rule
         # The list is what other readers see, so it decides; the rule stands in only if it says the same.
-        transfers = _read_transfers(record["transfers"], len(by_rule._overlap.links))
+        transfers = _read_transfers(record["transfers"], len(by_rule._overlap.dimensions))
         if (
             "senders" in record
             and by_rule._can_list()
@@ -242,7 +242,7 @@ class Exchange(PointToPoint):
         return cls(source, result, transfers=transfers)
 
 
-def taking_turns(before: Layout, after: Layout) -> tuple[Digit, ...]:
+def round_robin_senders(before: Layout, after: Layout) -> tuple[Digit, ...]:
     """A rule under which ranks that want the same old tiles ask different copies."""
     cut = sorted(
         (block_count(after, axes[:at]) >= block_count(before, before.tensor_map[dim]), at, axis)

@@ -15,7 +15,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from redist.errors import RedistError, located, one_of, shown, whole_number
-from redist.infer.frames import prime_factors
+from redist.infer.factored_mesh import prime_factors
 from redist.layout import Layout, block_count, with_shape
 from redist.layout.checks import checked_shape
 from redist.layout.symbols import as_size

@@ -14,7 +14,7 @@ from redist.base.files import read_records, write_text
 from redist.base.value import Value
 from redist.cost import Cluster, Cost, CostModel, cost_model, floor_seconds, step_cost, total_cost
 from redist.errors import RedistError, located, shown, whole_number
-from redist.infer.space import Space
+from redist.infer.states import StateSpace
 from redist.layout import Layout
 from redist.ops import Action, Step
 from redist.plans import report, saved
@@ -60,7 +60,7 @@ class Plan(Value):
             return 0.0
         source, target = self._typical.source, self._typical.target
         if source.shape != target.shape and 0 not in source.shape:
-            source, target = Space(source, target, ()).ends_in_one_view()
+            source, target = StateSpace(source, target, ()).ends_in_one_view()
         return floor_seconds(source, target, ITEMSIZE[self.dtype], self.cluster)
 
     def priced_on(self, cluster: Any) -> Plan:

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 from redist.cost import GroupTraffic, PairTraffic
 from redist.cost.traffic import group_spreads
-from redist.infer.space import FILLED, FREE, PENDING, Space, State
+from redist.infer.states import FILLED, FREE, PENDING, State, StateSpace
 from redist.ops import (
     AllReduce,
     Collective,
@@ -22,11 +22,11 @@ from redist.ops import (
     Step,
     one_dimension_at_a_time,
 )
-from redist.ops.transfers import taking_turns
+from redist.ops.transfers import round_robin_senders
 from redist.solve import survey
 from redist.solve.bounds import HOPE
 from redist.solve.graph import Arc
-from redist.solve.request import Request
+from redist.solve.problem import SearchProblem
 from redist.solve.routing import route_traffic, routes
 from redist.solve.senders import balanced_exchange
 from redist.solve.sharing import shared_exchange
@@ -36,8 +36,8 @@ _UNNAMED = 6  # the tie-break of an exchange
 
 
 class Arcs:
-    def __init__(self, space: Space, request: Request) -> None:
-        self.space, self.request, self.cluster, self.ops = space, request, request.cluster, request.ops
+    def __init__(self, space: StateSpace, problem: SearchProblem) -> None:
+        self.space, self.problem, self.cluster, self.ops = space, problem, problem.cluster, problem.ops
         self.levels = len(self.cluster.levels)
         self.in_runs = one_dimension_at_a_time(self.ops)
         self._seconds: dict[object, float] = {}
@@ -85,7 +85,7 @@ class Arcs:
             return None
         if "exchange" not in self.ops and FREE in before.slots:  # a relocate cannot share among copies
             return None
-        return self._price(self._survey.traffic(before, after, self.request.itemsize))
+        return self._price(self._survey.traffic(before, after, self.problem.itemsize))
 
     @cached_property
     def _survey(self) -> survey.Survey:
@@ -93,14 +93,14 @@ class Arcs:
 
     def shared_among_copies(self, path: Sequence[Arc]) -> list[Arc]:
         """Each long step of a path again, as an exchange that all the copies of its data help with."""
-        if "exchange" not in self.ops or not self.request.fixed_sizes:
+        if "exchange" not in self.ops or not self.problem.fixed_sizes:
             return []
         arcs, tail = [], self.space.start
         for arc in path:
             head = arc.head if isinstance(arc.head, State) else self.space.goal
             for top in self._levels_worth_sharing(tail, head, arc.seconds):
                 if step := shared_exchange(*self.space.layouts(tail, head), self.cluster, top):
-                    seconds = self.request.seconds([step])
+                    seconds = self.problem.seconds([step])
                     arcs.append(Arc(tail, head, seconds, partial(list, [step]), tie_break=2 * _UNNAMED))
                     arcs += filter(None, [self.to_target(head)])
             if arc.seconds:  # a split before a step only throws copies away
@@ -145,7 +145,7 @@ class Arcs:
         seconds = self._seconds.get(key)
         if seconds is None:
             spreads = group_spreads(frame.groups(atoms), self.cluster.domains)
-            whole = message * (1 if kind is AllReduce else spreads[0][-1]) * self.request.itemsize
+            whole = message * (1 if kind is AllReduce else spreads[0][-1]) * self.problem.itemsize
             seconds = self._seconds[key] = self.cluster.seconds(GroupTraffic(kind.op, whole, spreads))
         return Arc(
             before, after, seconds, lambda: [kind(*self.space.layouts(before, after), frame.groups(atoms))]
@@ -161,7 +161,7 @@ class Arcs:
         compatible = places.tile(before.held | after.held)
         if not compatible and places.view(before.held, after.held) is None:
             return None
-        tile_bytes = places.tile(after.held) * self.request.itemsize
+        tile_bytes = places.tile(after.held) * self.problem.itemsize
         if before.side != after.side:
             options, seconds = [], HOPE * self._likely_between_frames(before, after, tile_bytes)
         else:
@@ -229,12 +229,12 @@ class Arcs:
             ways.append(relocate)
         if "exchange" in self.ops and (has_copies or not ways):
             old, new = self.space.layouts(before, after)
-            by_turns = Exchange(old, new, taking_turns(old, new) if has_copies else ())
-            if self.request.fixed_sizes and (balanced := balanced_exchange(by_turns, self.cluster.domains)):
+            by_turns = Exchange(old, new, round_robin_senders(old, new) if has_copies else ())
+            if self.problem.fixed_sizes and (balanced := balanced_exchange(by_turns, self.cluster.domains)):
                 ways.append(balanced)
             else:
                 ways += [
                     step for route in options * has_copies for step in self._exchange(before, after, route)
                 ]
                 ways.append(by_turns)
-        return [min(ways, key=lambda step: self.request.seconds([step]))] if len(ways) > 1 else ways
+        return [min(ways, key=lambda step: self.problem.seconds([step]))] if len(ways) > 1 else ways

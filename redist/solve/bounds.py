@@ -6,9 +6,9 @@ import math
 from typing import NamedTuple
 
 from redist.cost.floor import start_up_seconds
-from redist.infer.space import FILLED, FREE, PENDING, Space, State
+from redist.infer.states import FILLED, FREE, PENDING, State, StateSpace
 from redist.ops import one_dimension_at_a_time
-from redist.solve.request import Request
+from redist.solve.problem import SearchProblem
 
 HOPE = 0.6  # where no closed form is exact, this share of the likely time stands in for the least
 
@@ -19,23 +19,23 @@ class Outlook(NamedTuple):
 
 
 class Bounds:
-    def __init__(self, space: Space, request: Request) -> None:
-        self.space, self.limits = space, request.cluster.limits
+    def __init__(self, space: StateSpace, problem: SearchProblem) -> None:
+        self.space, self.limits = space, problem.cluster.limits
         frame, goal = space.frames[-1], space.goal
         self.levels = 1 + max([level for frame in space.frames for level in frame.levels], default=0)
         self.owner = {place: frame.levels[atom] for atom, place in enumerate(goal.slots) if place >= 0}
         # Ranks of one domain that want the same tile can share the work of fetching it.
         free = [(size, at) for size, at, slot in zip(frame.sizes, frame.levels, goal.slots) if slot == FREE]
         copies = [math.prod([size for size, at in free if at < level]) for level in range(self.levels + 1)]
-        sizes = (1, *request.cluster.domains)
+        sizes = (1, *problem.cluster.domains)
         self.domain_count = [-(-frame.mesh.size // size) for size in sizes[: self.levels]]
         # An atom that straddles domains counts as outside them, though some of its copies lie inside.
         self.hope = HOPE * min(count / min(copies[-1], size) for count, size in zip(copies[:-1], sizes))
-        self.wanted = [space.places.tile(goal.held) * request.itemsize / count for count in copies]
+        self.wanted = [space.places.tile(goal.held) * problem.itemsize / count for count in copies]
         self.outer_copies = [copies[-1] // count for count in copies]
-        self.share = space.places.elements * request.itemsize / frame.mesh.size
+        self.share = space.places.elements * problem.itemsize / frame.mesh.size
         self.exact = space.last == 0 and frame.aligned and not space.places.uneven_mask
-        self.in_runs, self.exchanges = one_dimension_at_a_time(request.ops), "exchange" in request.ops
+        self.in_runs, self.exchanges = one_dimension_at_a_time(problem.ops), "exchange" in problem.ops
         self._start_ups: dict[tuple[int, int, int], float] = {}
 
     def outlook(self, state: State) -> Outlook:

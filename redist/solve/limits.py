@@ -11,30 +11,30 @@ from redist.errors import RedistError, WrongPlanError
 from redist.layout import is_all_even, largest_tile, rank_order, regrouped, term_count, with_mesh
 from redist.layout.mesh import boundaries, is_chain
 from redist.ops import Fill, Relocate, Reshape, Split, Step
-from redist.solve.request import Found, Request
+from redist.solve.problem import SearchProblem, SearchResult
 from redist.solve.search import Search
 from redist.verify.proof import verify_steps
 
 
-def cheapest_steps(request: Request, limit: int | str | None) -> tuple[list[Step], bool]:
+def cheapest_steps(problem: SearchProblem, limit: int | str | None) -> tuple[list[Step], bool]:
     """The steps under a limit in bytes, None or "auto", and whether the search tried all its candidates."""
-    source, target = request.source, request.target
+    source, target = problem.source, problem.target
     if 0 in source.shape:
         return [Reshape(source, target)], True
     ends = max(largest_tile(source), largest_tile(target))
-    asked = math.inf if limit is None else ends if limit == "auto" else int(limit) / request.itemsize
+    asked = math.inf if limit is None else ends if limit == "auto" else int(limit) / problem.itemsize
     allowed: float = max(asked * (1 + 1e-12), ends)
-    found = _local_steps(request) or _search(request, allowed)
+    found = _local_steps(problem) or _search(problem, allowed)
     stride = 2
     while found.steps is None and found.refused < math.inf:
         if not found.complete:  # such a search is dear to repeat, so the limit rises ever faster
             allowed, stride = min(allowed * stride, math.prod(source.shape)), stride**2
         allowed = max(allowed, found.refused)
-        found = _search(request, allowed)
+        found = _search(problem, allowed)
     if found.steps is None:
-        raise _missing_operator(request)
+        raise _missing_operator(problem)
     if allowed > asked * (1 + 1e-9) and limit != "auto":
-        needed = round(allowed * request.itemsize)
+        needed = round(allowed * problem.itemsize)
         raise RedistError(
             f"no plan was found within a memory_limit of {limit} bytes; "
             f"the smallest limit found to work is {needed} bytes ({bytes_text(needed)})"
@@ -42,22 +42,22 @@ def cheapest_steps(request: Request, limit: int | str | None) -> tuple[list[Step
     return found.steps, found.complete
 
 
-def _search(request: Request, allowed: float) -> Found:
-    source, target, ops = request.source, request.target, request.ops
+def _search(problem: SearchProblem, allowed: float) -> SearchResult:
+    source, target, ops = problem.source, problem.target, problem.ops
     known = []
     moves_ranks = rank_order(source.mesh) != rank_order(target.mesh) and source.mesh.size == target.mesh.size
     if moves_ranks and "relocate" in ops and "exchange" not in ops:
         # The plan on the source's own ranks is far easier to find, and one relocate ends it.
         at_home = with_mesh(target, regrouped(source.mesh, target.mesh.names, target.mesh.sizes))
-        steps = Search(replace(request, target=at_home), allowed).run().steps
+        steps = Search(replace(problem, target=at_home), allowed).run().steps
         if steps is not None:
-            known.append([*steps, Relocate(at_home, target, domains=request.cluster.domains)])
-    return Search(request, allowed).run(known)
+            known.append([*steps, Relocate(at_home, target, domains=problem.cluster.domains)])
+    return Search(problem, allowed).run(known)
 
 
-def _local_steps(request: Request) -> Found | None:
+def _local_steps(problem: SearchProblem) -> SearchResult | None:
     """No traffic at all, where uneven cuts or unlike meshes agree in a way that atoms cannot show."""
-    source, target = request.source, request.target
+    source, target = problem.source, problem.target
     strides = boundaries(source.mesh) | boundaries(target.mesh)
     if (
         is_all_even(source)
@@ -76,13 +76,13 @@ def _local_steps(request: Request) -> Found | None:
     options: list[list[Step]] = [[], [kind(source, target)]]
     for steps in options:
         with suppress(WrongPlanError):
-            verify_steps(source, target, steps, request.dtype)
-            return Found(steps, True, math.inf)
+            verify_steps(source, target, steps, problem.dtype)
+            return SearchResult(steps, True, math.inf)
     return None
 
 
-def _missing_operator(request: Request) -> RedistError:
-    if "relocate" not in request.ops and request.source.mesh.size >= request.target.mesh.size:
+def _missing_operator(problem: SearchProblem) -> RedistError:
+    if "relocate" not in problem.ops and problem.source.mesh.size >= problem.target.mesh.size:
         return RedistError(
             "reaching other ranks needs the relocate operator; use ops='portable' or ops='all'"
         )

@@ -8,8 +8,8 @@ also holds *follows* the receiver's atom for that place. An atom whose place it 
 from __future__ import annotations
 
 from redist.cost import PairTraffic
-from redist.infer.frames import Frame
-from redist.infer.space import FREE, PENDING, Slots
+from redist.infer.factored_mesh import Frame
+from redist.infer.states import FREE, PENDING, Slots
 
 OPEN = -1
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from redist.infer.greedy import greedy_steps
 from redist.infer.proposals import Proposals, every_state
-from redist.infer.space import PENDING, Space, State
+from redist.infer.states import PENDING, State, StateSpace
 from redist.layout import largest_tile
 from redist.layout.overlap import overlap_between
 from redist.ops import Step, one_dimension_at_a_time
@@ -26,7 +26,7 @@ from redist.solve.arcs import TARGET, Arcs
 from redist.solve.assembly import joined_steps
 from redist.solve.bounds import HOPE, Bounds, Outlook
 from redist.solve.graph import Arc, Graph
-from redist.solve.request import Found, Request
+from redist.solve.problem import SearchProblem, SearchResult
 from redist.solve.seeds import last_resort, seeds
 
 # Work is counted in proposals, never in seconds, which would make ranks disagree.
@@ -47,35 +47,35 @@ class _Waiting(NamedTuple):
 
 
 class Search:
-    def __init__(self, request: Request, tile_limit: float) -> None:
-        self.request, self.tile_limit = request, tile_limit
-        self.space = Space(request.source, request.target, request.cluster.domains)
-        self.arcs = Arcs(self.space, request)
-        self.bounds = Bounds(self.space, request)
+    def __init__(self, problem: SearchProblem, tile_limit: float) -> None:
+        self.problem, self.tile_limit = problem, tile_limit
+        self.space = StateSpace(problem.source, problem.target, problem.cluster.domains)
+        self.arcs = Arcs(self.space, problem)
+        self.bounds = Bounds(self.space, problem)
         self.graph = Graph(self.space.start, TARGET)
         self.path: list[Arc] | None = None
         self.bound = self.refused = math.inf
 
-        devices = max(request.source.mesh.size, request.target.mesh.size)
-        self.own_prices = request.model is not request.cluster
-        self.rate = _units_per_second(request) if self.own_prices else 1.0
+        devices = max(problem.source.mesh.size, problem.target.mesh.size)
+        self.own_prices = problem.model is not problem.cluster
+        self.rate = _units_per_second(problem) if self.own_prices else 1.0
         self.exhaustive = (
-            devices <= EXHAUSTIVE_DEVICES and self.space.same_order and "exchange" not in request.ops
+            devices <= EXHAUSTIVE_DEVICES and self.space.same_order and "exchange" not in problem.ops
         )
-        self.merges_alike = not (self.exhaustive or self.own_prices or one_dimension_at_a_time(request.ops))
+        self.merges_alike = not (self.exhaustive or self.own_prices or one_dimension_at_a_time(problem.ops))
         self.work, self.pricing_work = 0, _PRICING_WORK + devices // 8 + _reshaped_runs(self.space) // 100
         # Without an exchange, plans are longer and take more finding.
-        self.work_limit = WORK_LIMIT * (40 if self.exhaustive else 1 if "exchange" in request.ops else 2)
+        self.work_limit = WORK_LIMIT * (40 if self.exhaustive else 1 if "exchange" in problem.ops else 2)
 
-        self.least_step = 0.0 if self.own_prices else min(request.cluster.limits.latencies)
+        self.least_step = 0.0 if self.own_prices else min(problem.cluster.limits.latencies)
         self.reached: dict[State, float] = {}
         self.expanded: dict[Hashable, float] = {}
         self.outlooks: dict[State, Outlook] = {}
         self.frontier: list[_Waiting] = []
         self.order = itertools.count()
 
-    def run(self, known: Iterable[list[Step]] = ()) -> Found:
-        self._add_plans([*seeds(self.request, self.space), *known])
+    def run(self, known: Iterable[list[Step]] = ()) -> SearchResult:
+        self._add_plans([*seeds(self.problem, self.space), *known])
         self._reach(self.space.start, 0.0)
         while self.frontier and self.work < self.work_limit:
             _, _, spent, state, arc = heapq.heappop(self.frontier)
@@ -91,32 +91,34 @@ class Search:
                     self._expand(state, spent)
         complete = not any(self._is_promising(waiting.state, waiting.spent) for waiting in self.frontier)
         if self.path is None or not complete:
-            self._add_plans(last_resort(self.request))
+            self._add_plans(last_resort(self.problem))
         if self.path is None:
-            return Found(None, complete, self.refused)
+            return SearchResult(None, complete, self.refused)
         if shared := [] if self.own_prices else self.arcs.shared_among_copies(self.path):
             self.graph.add(*shared)
             self._solve(self.bound)
         steps = [step for arc in self.path for step in arc.build()]
-        return Found(joined_steps(self.request.source, self.request.target, steps), complete, self.refused)
+        return SearchResult(
+            joined_steps(self.problem.source, self.problem.target, steps), complete, self.refused
+        )
 
     def _add_plans(self, plans: Iterable[list[Step]]) -> None:
         """Add each plan that is allowed as an arc of its own."""
         for steps in plans:
-            if any(step.op not in self.request.ops for step in steps):
+            if any(step.op not in self.problem.ops for step in steps):
                 continue
             largest = max([largest_tile(step.result) for step in steps], default=0)
             if largest > self.tile_limit:
                 self.refused = min(self.refused, largest)
             else:
-                seconds, tie_break = self.request.seconds(steps), 4 * len(steps) + 1
+                seconds, tie_break = self.problem.seconds(steps), 4 * len(steps) + 1
                 self.graph.add(
                     Arc(self.space.start, TARGET, seconds, partial(list, steps), tie_break=tie_break)
                 )
                 self._solve(seconds)
 
     def _expand(self, state: State, spent: float) -> None:
-        proposals = Proposals(self.space, state).states(self.request.ops)
+        proposals = Proposals(self.space, state).states(self.problem.ops)
         pending = state.slots.count(PENDING)
         if self.exhaustive:
             proposals = itertools.chain(proposals, every_state(self.space, state))
@@ -185,7 +187,7 @@ class Search:
     def _price(self, arc: Arc) -> None:
         if not arc.priced:
             steps = arc.build()
-            arc.seconds, arc.priced, arc.build = self.request.seconds(steps), True, lambda: steps
+            arc.seconds, arc.priced, arc.build = self.problem.seconds(steps), True, lambda: steps
             self.work += self.pricing_work // (8 if self.own_prices else 1)
 
     def _solve(self, scale: float) -> None:
@@ -203,13 +205,13 @@ class Search:
         self.path, self.bound = path, sum(arc.seconds for arc in path)
 
 
-def _units_per_second(request: Request) -> float:
+def _units_per_second(problem: SearchProblem) -> float:
     """About how many of a cost function's units go to a second, on the low side. It only orders the work."""
-    steps = greedy_steps(request.source, request.target)
-    return request.seconds(steps) / (replace(request, model=request.cluster).seconds(steps) or 1) / 2
+    steps = greedy_steps(problem.source, problem.target)
+    return problem.seconds(steps) / (replace(problem, model=problem.cluster).seconds(steps) or 1) / 2
 
 
-def _reshaped_runs(space: Space) -> int:
+def _reshaped_runs(space: StateSpace) -> int:
     """The intervals in the tables of a step that changes shape, which its pricing takes time for."""
     if space.source.shape == space.target.shape:
         return 0

@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from redist.infer.greedy import greedy_steps
-from redist.infer.space import Space
+from redist.infer.states import StateSpace
 from redist.infer.tile_shapes import plans_by_tile_shape
 from redist.ops import Step
-from redist.solve.request import Request
+from redist.solve.problem import SearchProblem
 
 
-def seeds(request: Request, space: Space) -> Iterator[list[Step]]:
-    source, target, ops = request.source, request.target, request.ops
+def seeds(problem: SearchProblem, space: StateSpace) -> Iterator[list[Step]]:
+    source, target, ops = problem.source, problem.target, problem.ops
     if "exchange" in ops or source.mesh.size >= target.mesh.size:
         yield greedy_steps(source, target, exchange=None if "exchange" in ops else False)
     if "relocate" in ops and "exchange" not in ops:
         ends = (source, target) if source.shape == target.shape else space.ends_in_one_view()
-        yield from plans_by_tile_shape(*ends, request.cluster.domains)
+        yield from plans_by_tile_shape(*ends, problem.cluster.domains)
 
 
-def last_resort(request: Request) -> Iterator[list[Step]]:
+def last_resort(problem: SearchProblem) -> Iterator[list[Step]]:
     """A plan that holds no tile larger than the ends', but is slow to price."""
-    if "exchange" in request.ops:
-        yield greedy_steps(request.source, request.target, exchange=True)
+    if "exchange" in problem.ops:
+        yield greedy_steps(problem.source, problem.target, exchange=True)

@@ -12,15 +12,15 @@ import numpy as np
 
 from redist.cost import PairTraffic
 from redist.cost.traffic import level_between
-from redist.infer.space import FREE, PENDING, Space, State
 from redist.infer.spans import Dimension
+from redist.infer.states import FREE, PENDING, State, StateSpace
 from redist.layout import rank_array
 
 MAX_DEVICES = 128
 
 
 class Survey:
-    def __init__(self, space: Space, domains: tuple[int, ...]) -> None:
+    def __init__(self, space: StateSpace, domains: tuple[int, ...]) -> None:
         self.space, self.levels = space, len(domains) + 1
         ranks = [rank_array(frame.mesh) for frame in space.frames]
         # The level between an old and a new position of each pair of frames; -1 within one rank.

@@ -23,7 +23,7 @@ from redist.ops import (
     wiring_keys,
     wiring_record,
 )
-from redist.ops.transfers import taking_turns
+from redist.ops.transfers import round_robin_senders
 from redist.plans import Plan, make_plan
 from redist.plans.saved import steps_from_list
 from redist.testing.report import Report, checked_ends
@@ -94,7 +94,11 @@ def _read_step(before: Layout, item: Any, model: CostModel) -> Step:
         return kind(before, after, _groups(before, after, reduces=reduces))
     if kind is Relocate:
         return Relocate(before, after, domains=model.domains if isinstance(model, Cluster) else ())
-    return Exchange(before, after, taking_turns(before, after)) if kind is Exchange else kind(before, after)
+    return (
+        Exchange(before, after, round_robin_senders(before, after))
+        if kind is Exchange
+        else kind(before, after)
+    )
 
 
 def _groups(before: Layout, after: Layout, *, reduces: bool) -> Groups:

@@ -179,13 +179,13 @@ def _surely_supplied(overlap: Overlap, old: np.ndarray, new: np.ndarray) -> np.n
     """For each group, whether its tiles form a grid that covers each member's new tile."""
     members = old.shape[1]
     fine, grid = (np.diff(np.sort(overlap.old.tile[old], 1), axis=1) != 0).all(1), np.ones(len(old), np.int64)
-    for links, old_block, new_block in zip(overlap.links, overlap.old.block, overlap.new.block):
+    for along, old_block, new_block in zip(overlap.dimensions, overlap.old.block, overlap.new.block):
         offered = np.sort(old_block[old], 1)
         grid = np.minimum(grid * (1 + np.count_nonzero(np.diff(offered, axis=1), axis=1)), members + 1)
         row = np.arange(len(old))[:, None]
-        group, wanted = np.divmod(np.unique(row * len(links.fan) + new_block[new]), len(links.fan))
-        link, asker = expand(links.first[wanted], links.fan[wanted])
-        absent = ~np.isin(group[asker] * links.old_count + links.old[link], row * links.old_count + offered)
+        group, wanted = np.divmod(np.unique(row * len(along.fan) + new_block[new]), len(along.fan))
+        pair, asker = expand(along.first[wanted], along.fan[wanted])
+        absent = ~np.isin(group[asker] * along.old_count + along.old[pair], row * along.old_count + offered)
         fine[group[asker][absent]] = False
     return fine & (grid == members)
 

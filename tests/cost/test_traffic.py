@@ -10,7 +10,7 @@ from redist.cost import collective_traffic, load_cluster, step_traffic, traffic
 from redist.layout import digits_of, term_count
 from redist.layout.mesh import Digit
 from redist.ops import OPERATOR_SETS, Exchange, Groups
-from redist.solve.request import Request
+from redist.solve.problem import SearchProblem
 from redist.solve.search import Search
 from tests.problems import any_problem, ends, even_problem
 
@@ -41,8 +41,8 @@ def test_spreads_from_digits_are_those_of_the_listed_groups(seed, domains):
 @given(SEEDS, st.sampled_from(["reference", "h100", "tpu-v5e"]), st.sampled_from(["all", "portable"]))
 def test_the_search_prices_each_arc_as_its_steps_cost(seed, cluster, ops):
     problem = even_problem(seed, [[4, 8], [2, 2, 4], [2, 4, 4], [3, 8], [2, 2, 2, 2]], scales=(8, 256))
-    request = Request(*ends(problem), "float32", load_cluster(cluster), OPERATOR_SETS[ops])
-    search = Search(request, float("inf"))
+    asked = SearchProblem(*ends(problem), "float32", load_cluster(cluster), OPERATOR_SETS[ops])
+    search = Search(asked, float("inf"))
     search.run()
     for arc in search.graph.arcs[:30]:
-        assert not arc.priced or arc.seconds == pytest.approx(request.seconds(arc.build()))
+        assert not arc.priced or arc.seconds == pytest.approx(asked.seconds(arc.build()))

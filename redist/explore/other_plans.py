@@ -18,7 +18,7 @@ from redist.ops import OPERATOR_SETS, Collective, PointToPoint
 from redist.plans import Plan, at_hints, changed_plan, make_plan
 from redist.plans.report import steps_text
 from redist.solve.limits import cheapest_steps
-from redist.solve.request import Request
+from redist.solve.problem import SearchProblem
 
 _NUDGE = 1e-4
 
@@ -42,9 +42,9 @@ def alternatives(plan: Plan) -> list[Alternative]:
     """
     chosen = at_hints(instance_of(Plan, "the plan", plan))
     found = {_outline(chosen): Alternative("", chosen, "")}
-    for name, rival in _rivals(chosen):
-        if _outline(rival) not in found:
-            found[_outline(rival)] = Alternative(name, changed_plan(rival, name=name), _reason(chosen, rival))
+    for name, other in _other_plans(chosen):
+        if _outline(other) not in found:
+            found[_outline(other)] = Alternative(name, changed_plan(other, name=name), _reason(chosen, other))
     return sorted(list(found.values())[1:], key=lambda other: other.plan.cost.seconds)
 
 
@@ -53,7 +53,7 @@ def _outline(plan: Plan) -> tuple[Any, ...]:
     return steps_text(plan), f"{plan.cost.seconds:.9g}", plan.cost.bytes, plan.cost.tile_bytes
 
 
-def _rivals(plan: Plan) -> Iterator[tuple[str, Plan]]:
+def _other_plans(plan: Plan) -> Iterator[tuple[str, Plan]]:
     yield "greedy", planner.greedy_plan(plan.source, plan.target, dtype=plan.dtype, cluster=plan.cluster)
     own, limit = OPERATOR_SETS[plan.ops or "all"], plan.memory_limit if plan.ops else "auto"
     used = dict.fromkeys(step.op for step in plan.steps if isinstance(step, Collective | PointToPoint))
@@ -64,32 +64,32 @@ def _rivals(plan: Plan) -> Iterator[tuple[str, Plan]]:
     ]
     for name, ops, allowed in searches:
         with suppress(RedistError):  # these operators cannot do it within the limit
-            request = Request(plan.source, plan.target, plan.dtype, plan.cluster, ops)
-            steps, _ = cheapest_steps(request, allowed)
+            problem = SearchProblem(plan.source, plan.target, plan.dtype, plan.cluster, ops)
+            steps, _ = cheapest_steps(problem, allowed)
             yield name, make_plan(plan.source, plan.target, tuple(steps), plan.dtype, plan.cluster)
 
 
-def _reason(chosen: Plan, rival: Plan) -> str:
-    ours, theirs = chosen.cost, rival.cost
+def _reason(chosen: Plan, other: Plan) -> str:
+    ours, theirs = chosen.cost, other.cost
     bars = []
     limit = ours.tile_bytes if chosen.memory_limit == "auto" else chosen.memory_limit
     if isinstance(limit, int) and theirs.tile_bytes > limit:
         bars.append(f"its tile of {bytes_text(theirs.tile_bytes)} is over the limit of {bytes_text(limit)}")
-    if outside := sorted({step.op for step in rival.steps} - OPERATOR_SETS[chosen.ops or "all"]):
+    if outside := sorted({step.op for step in other.steps} - OPERATOR_SETS[chosen.ops or "all"]):
         bars.append(f"ops={chosen.ops!r} has no {' or '.join(outside)}")
     if math.isclose(ours.seconds, theirs.seconds, rel_tol=TIE):
         return f"as fast, but {' and '.join(bars)}" if bars else "as fast, so either will do"
     if theirs.seconds < ours.seconds:
         gain = f"{seconds_text(ours.seconds - theirs.seconds)} faster"
         return f"{gain}, but {' and '.join(bars)}" if bars else f"{gain}, and nothing rules it out"
-    return "; ".join([f"{seconds_text(theirs.seconds - ours.seconds)} slower{_causes(chosen, rival)}", *bars])
+    return "; ".join([f"{seconds_text(theirs.seconds - ours.seconds)} slower{_causes(chosen, other)}", *bars])
 
 
-def _causes(chosen: Plan, rival: Plan) -> str:
+def _causes(chosen: Plan, other: Plan) -> str:
     if not isinstance(chosen.cluster, Cluster):
         return ""
-    whole = rival.cost.seconds - chosen.cost.seconds
-    wire = _wire_seconds(rival, chosen.cluster) - _wire_seconds(chosen, chosen.cluster)
+    whole = other.cost.seconds - chosen.cost.seconds
+    wire = _wire_seconds(other, chosen.cluster) - _wire_seconds(chosen, chosen.cluster)
     parts = sorted([(wire, "on the wire"), (whole - wire, "in start-up")], reverse=True)
     return ": " + ", ".join(
         f"{seconds_text(abs(seconds))} {'more' if seconds > 0 else 'less'} {where}"

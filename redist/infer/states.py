@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from redist.infer.frames import Frame, atoms_of
+from redist.infer.factored_mesh import Frame, atoms_of
 from redist.infer.greedy import can_stay_pending
 from redist.infer.places import Places
 from redist.infer.spans import Dimension
@@ -43,7 +43,7 @@ def state_of(side: int, slots: Sequence[int]) -> State:
     return State(side, tuple(slots), mask_of(slots))
 
 
-class Space:
+class StateSpace:
     """One frame if the two meshes refine to the same atoms, and otherwise one for each end."""
 
     def __init__(self, source: Layout, target: Layout, domains: tuple[int, ...]) -> None:

@@ -14,7 +14,7 @@ from redist.ops import Step
 
 
 @dataclass(frozen=True)
-class Request:
+class SearchProblem:
     """A problem of real sizes.
 
     Stand-ins for dynamic sizes are priced as if `weight` times as large, and have no `fixed_sizes`:
@@ -45,7 +45,7 @@ class Request:
         return sum([cluster.seconds(step_traffic(step, self.itemsize, cluster.domains)) for step in steps])
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     steps: list[Step] | None
     complete: bool  # no candidate was left untried for lack of work
     refused: float  # the smallest tile that was over the limit
