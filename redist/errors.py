@@ -37,7 +37,10 @@ def located(place: str) -> Iterator[None]:
 
 def shown(value: object) -> str:
     """A user's value, short enough for a one-line message."""
-    text = " ".join(map(str.strip, repr(value).splitlines()))
+    try:
+        text = " ".join(map(str.strip, repr(value).splitlines()))
+    except (ValueError, RecursionError):  # a number of thousands of digits, or very deep nesting
+        return "a value too large to show"
     return text if len(text) <= 60 else text[:57] + "..."
 
 

@@ -1,7 +1,9 @@
-"""Users' files as text and as JSON records."""
+"""Users' files, read as text, TOML or JSON records, and written whole."""
 
 from __future__ import annotations
 
+import errno
+import io
 import json
 import os
 import re
@@ -15,24 +17,51 @@ from redist.base.text import bytes_text
 from redist.errors import RedistError, shown
 
 MAX_FILE_BYTES = 2**30
+_LONG_NUMBER = "a number has thousands of digits; correct it"
 _SPACE = re.compile(r"\s*")
 
 
-def read_text(path: str | os.PathLike[str], *, limit: int = MAX_FILE_BYTES) -> str:
-    too_large = RedistError(f"{path}: the file is over the limit of {bytes_text(limit)}; split it")
+@contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn a failure to open or read a file into an error that names it."""
     try:
-        if os.path.getsize(path) > limit:
-            raise too_large
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read(limit + 1)  # a pipe has no size to check beforehand
+        if b"\0" in os.fsencode(path):
+            raise OSError(errno.EINVAL, "Its name holds a null character")
+        yield
+    except UnicodeEncodeError:
+        raise RedistError(f"{path!r}: cannot read the file: its name is not valid text") from None
     except OSError as error:
         raise RedistError(f"{path}: cannot read the file: {error.strerror}") from None
+
+
+def read_bytes(path: str | os.PathLike[str], *, limit: int = MAX_FILE_BYTES) -> bytes:
+    with reading(path), open(path, "rb") as file:
+        size = os.path.getsize(path)
+        data = b"" if size > limit else file.read(limit + 1)  # a pipe has no size to check beforehand
+    if max(size, len(data)) > limit:
+        raise RedistError(f"{path}: the file is over the limit of {bytes_text(limit)}; split it")
+    return data
+
+
+def read_text(path: str | os.PathLike[str], *, limit: int = MAX_FILE_BYTES) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path, limit=limit)), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise RedistError(f"{path}:{line}: the file is not UTF-8 text; save it as UTF-8") from None
-    if len(text) > limit:
-        raise too_large
-    return text
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise RedistError(f"broken TOML: {error}") from None
+    except RecursionError:
+        raise RedistError("the TOML is nested too deeply") from None
+    except ValueError:
+        raise RedistError(_LONG_NUMBER) from None
 
 
 @contextmanager
@@ -66,7 +95,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record = dict(pairs)
     if len(record) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {shown(key)} appears twice; keep one")
+        raise RedistError(f"the key {shown(key)} appears twice; keep one")
     return record
 
 
@@ -95,7 +124,8 @@ def read_records(path: str | os.PathLike[str]) -> Iterator[tuple[str, Any]]:
         except RecursionError:
             raise RedistError(f"{path}:{line}: the JSON is nested too deeply") from None
         except ValueError as error:
-            raise RedistError(f"{path}:{line}: {error}") from None
+            cause = error if isinstance(error, RedistError) else _LONG_NUMBER
+            raise RedistError(f"{path}:{line}: {cause}") from None
         yield f"{path}:{line}", record
         at = skip_space(end)
         if in_array and text.startswith(",", at):

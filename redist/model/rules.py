@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import tomllib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from redist.base.dtypes import dtype_name
-from redist.base.files import read_records, read_text
+from redist.base.dtypes import BITS, dtype_name
+from redist.base.files import parse_toml, read_records, read_text
 from redist.errors import RedistError, check_keys, located, shown
 from redist.layout import Layout, Mesh
 from redist.layout.notation import parse_layout, parse_mesh
@@ -39,17 +38,16 @@ def read_model(path: str | os.PathLike[str]) -> Model:
         records = [record for _, record in read_records(path)]
         record: Any = records[0] if len(records) == 1 else records
     else:
-        try:
-            record = tomllib.loads(read_text(path))
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise RedistError(f"{path}: broken TOML: {error}") from None
+        text = read_text(path)
+        with located(str(path)):
+            record = parse_toml(text)
     with located(str(path)):
         check_keys(record, _SIDES, ("tensors", "dtype", "about"))
         return _described(record, Path(path).parent)
 
 
 def _described(record: Mapping[str, Any], folder: Path) -> Model:
-    default = None if record.get("dtype") is None else dtype_name(record["dtype"])
+    default = None if record.get("dtype") is None else dtype_name(record["dtype"], BITS)
 
     def shapes_in(table: Mapping[str, Any]) -> Shapes:
         if table.get("tensors") is None:
