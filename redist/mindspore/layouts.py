@@ -11,6 +11,7 @@ from redist.layout import Layout, Mesh, block_count, is_even, rank_order
 from redist.plans.problems import check_problem
 
 NONE = -1
+_INTERLEAVED = "interleaved_parallel"
 
 
 def to_layout(
@@ -103,7 +104,7 @@ def named_map(mesh: Mesh, tensor_map: Any) -> list[tuple[str, ...]]:
 
 def checked_even(layout: Layout) -> Layout:
     for dim, (size, axes) in enumerate(zip(layout.shape, layout.tensor_map)):
-        if not is_even(layout, dim):
+        if isinstance(size, int) and not is_even(layout, dim):
             raise RedistError(
                 f"dimension {dim} of size {size} does not divide into {block_count(layout, axes)} "
                 "equal shards, which MindSpore needs; pad it, or plan uneven shards with redist.Layout"
@@ -123,7 +124,35 @@ def _from_object(fields: Mapping[str, Any], shape: Any, dev_list: Any) -> Layout
             raise RedistError(f"the key {key!r} is missing; pass what Layout.to_dict() returns")
     ranks = fields.get("rank_list") if dev_list is None else dev_list
     names = listed("alias_name", fields["alias_name"]) if "alias_name" in fields else None
+    if fields.get("interleaved_parallel") or (names and names[-1] == _INTERLEAVED):
+        virtual = even_layout(fields["device_matrix"], fields["tensor_map"], shape, None, names)
+        return _on_real_devices(virtual, ranks)
     return even_layout(fields["device_matrix"], fields["tensor_map"], shape, ranks, names)
+
+
+def _on_real_devices(virtual: Layout, ranks: Any) -> Layout:
+    """The last axis only cuts a device's shard into slices that it works on in turn, so it goes."""
+    if not virtual.mesh.names:
+        return virtual
+    *axes, (last, slices) = virtual.mesh.axes.items()
+    devices = None if ranks is None else [whole_number("a rank", rank) for rank in listed("dev_list", ranks)]
+    if devices is not None and len(devices) == virtual.mesh.size:
+        numbers, devices = devices, [rank // slices for rank in devices[::slices]]
+        if numbers != [device * slices + turn for device in devices for turn in range(slices)]:
+            raise RedistError(
+                f"under {_INTERLEAVED}, device p acts as the {slices} ranks from {slices} * p, which the "
+                f"ranks {shown(numbers)} do not follow; give the real devices as dev_list"
+            )
+    mesh = to_mesh([size for _, size in axes], devices, [name for name, _ in axes])
+    segments = {}
+    for dim, names in enumerate(virtual.tensor_map):
+        at = names.index(last) if last in names else len(names)
+        if slices > 1 and block_count(virtual, names[at + 1 :]) > 1:
+            if block_count(virtual, names[:at]) > 1:
+                raise RedistError(f"{_INTERLEAVED} must come first or last among dimension {dim}'s axes")
+            segments[dim] = [virtual.shape[dim] // slices] * slices
+    tensor_map = [[name for name in names if name != last] for names in virtual.tensor_map]
+    return Layout(mesh, virtual.shape, tensor_map, segments=segments)
 
 
 def _from_strategy(strategy: Sequence[Any], shape: Any, dev_list: Any) -> Layout:

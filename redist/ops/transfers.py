@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -230,6 +231,8 @@ class Exchange(PointToPoint):
         by_rule = cls(source, result, tuple(map(Digit._make, digits.tolist())))
         if "transfers" not in record:
             check_keys(record, ("senders",))
+            return by_rule
+        if math.prod(source.shape) != math.prod(result.shape):  # no box can be placed; verify says why
             return by_rule
         # The list is what other readers see, so it decides; the rule stands in only if it says the same.
         transfers = _read_transfers(record["transfers"], len(by_rule._overlap.dimensions))

@@ -62,3 +62,29 @@ def uncalled():
 def test_bad_input_is_named(form, options, message):
     with pytest.raises(RedistError, match=message):
         to_layout(form, **options)
+
+
+def interleaved(tensor_map, **more):
+    names = {"alias_name": ("dp", "mp", "interleaved_parallel"), "interleaved_parallel": True}
+    return {"device_matrix": (2, 4, 2), "tensor_map": tensor_map, "rank_list": list(range(16))} | names | more
+
+
+@pytest.mark.parametrize("tensor_map", [((2, 0), 1), ((0, 2), 1), (0, (1, 2)), (2, -1), ((0, 1, 2), -1)])
+@pytest.mark.parametrize("dev_list", [None, range(8), range(16)])
+def test_an_interleaved_device_holds_what_its_virtual_ranks_do(tensor_map, dev_list):
+    def elements(layout, *ranks):
+        tensor = np.arange(16 * 8).reshape(16, 8)
+        return {n for rank in ranks for piece in layout.pieces(rank) for n in tensor[piece.box].flat}
+
+    real = to_layout(interleaved(tensor_map), shape=(16, 8), dev_list=dev_list)
+    virtual = to_layout(((2, 4, 2), tensor_map, (16, 8)))
+    assert real.mesh.ranks == tuple(range(8))
+    for device in range(8):
+        assert elements(real, device) == elements(virtual, 2 * device, 2 * device + 1)
+
+
+def test_interleaving_that_no_layout_can_hold_is_refused():
+    with pytest.raises(RedistError, match="must come first or last"):
+        to_layout(interleaved(((2, 0, 1),)), shape=(16,))
+    with pytest.raises(RedistError, match="give the real devices as dev_list"):
+        to_layout(interleaved((2,), rank_list=list(range(1, 17))), shape=(16,))

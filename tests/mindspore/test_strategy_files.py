@@ -1,10 +1,16 @@
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from redist import Layout, Plan, RedistError
 from redist.cli import main
 from redist.mindspore import read_strategy_file
+from redist.mindspore.strategy_files import read_strategies, whole_shape
+
+SAMPLES = Path(__file__).parent / "strategies"  # written by record_strategies.py
 
 
 def item(matrix, tensor_map, shape, step=0, size=0, **more):
@@ -14,8 +20,9 @@ def item(matrix, tensor_map, shape, step=0, size=0, **more):
 
 @pytest.fixture
 def write(tmp_path):
-    def write(items, name="strategy.json"):
-        content = {"current_stage": 0, "parallel_strategy_item": {}, "parallel_layout_item": items}
+    def write(items, name="strategy.json", stage=0):
+        nodes = {"matmul": {"stage": stage, "parallel_strategy": [[1]]}}
+        content = {"current_stage": 1, "parallel_strategy_item": nodes, "parallel_layout_item": items}
         (tmp_path / name).write_text(json.dumps(content, indent=1))
         return str(tmp_path / name)
 
@@ -65,7 +72,7 @@ def test_a_single_device_has_an_empty_matrix(write):
     ("items", "message"),
     [
         ({}, "parameters under 'parallel_layout_item'"),
-        ({"w": {"dev_matrix": [2], "tensor_map": [0]}}, "w: the key 'tensor_shape' is missing"),
+        ({"w": {"dev_matrix": [2]}}, "w: the key 'tensor_map' is missing"),
         ({"w": item([2], [0], [7])}, "w: dimension 0 of size 7"),
         ({"w": item([4, 2], [0], [4], 2, 4)}, "does not divide into 8"),
         ({"w": item([4, 2], [0], [24], 2, 3)}, "opt_weight_shard_size 3 cannot be made"),
@@ -82,9 +89,82 @@ def test_bad_files_are_named(write, items, message):
         read_strategy_file(write(items))
 
 
-def test_a_protobuf_file_is_refused_with_the_fix():
-    with pytest.raises(RedistError, match=r"name that ends in \.json"):
-        read_strategy_file("strategy.ckpt")
+def test_a_stage_s_own_file_lies_on_its_own_ranks(write, tmp_path):
+    cut = item([4], [0, -1], [64, 32])
+    assert read_strategy_file(write({"w": cut}, stage=1))["w"].mesh.ranks == (4, 5, 6, 7)
+    write({"w": cut}, "other_rank.json", stage=1)
+    write({"w": cut}, "last.json", stage=3)
+    assert read_strategy_file(tmp_path)["w"].mesh.ranks == (4, 5, 6, 7, 12, 13, 14, 15)
+    write({"w": item([4], [-1, 0], [64, 32])}, "stale.json", stage=1)
+    with pytest.raises(RedistError, match="another file of stage 1 shards 'w' differently"):
+        read_strategy_file(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "twin_name"),
+    [
+        ("optimizer.ckpt", "optimizer"),
+        ("merged.ckpt", "merged"),
+        ("stages", "merged"),
+        ("stages/1.ckpt", "stage_1"),
+    ],
+)
+def test_a_protobuf_file_reads_as_its_json_twin(name, twin_name):
+    twin = read_strategy_file(SAMPLES / f"{twin_name}.json")
+    shapes = {name: layout.shape for name, layout in twin.items()}
+    assert read_strategy_file(SAMPLES / name, shapes=shapes) == twin
+    for key, layout in read_strategy_file(SAMPLES / name).items():
+        assert (layout.mesh, layout.tensor_map) == (twin[key].mesh, twin[key].tensor_map)
+        assert [str(size) for size in layout.shape] == [f"dim{dim}" for dim in range(len(layout.shape))]
+
+
+def test_a_shard_tells_the_whole_shape():
+    twin = read_strategy_file(SAMPLES / "optimizer.json")
+    for name, stages in read_strategies(SAMPLES / "optimizer.ckpt").items():
+        assert whole_shape(stages[0], twin[name].local_shape(0)) == twin[name].shape
+
+
+def test_nested_maps_and_rows_split_by_hand_in_protobuf():
+    layouts = read_strategy_file(SAMPLES / "special.ckpt", shapes={"nested": [8, 2], "vector": [8]})
+    assert {name: str(layout).partition(" on ")[0] for name, layout in layouts.items()} == {
+        "nested": "[axis0*axis1, _] of (8, 2)",
+        "vector": "[axis1*axis0] of (8)",
+        "by_hand": "[axis0:cuts(2), _] of (7, dim1)",
+    }
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b'{"parallel_layout_item": {}}', b"\x1a\x05\x0a", b"\x1a\x03\x0a\x01\xff"]
+)
+def test_a_broken_protobuf_file_is_named(tmp_path, data):
+    (tmp_path / "s.ckpt").write_bytes(data)
+    with pytest.raises(RedistError, match=r"s\.ckpt: this is not a whole protobuf strategy file"):
+        read_strategy_file(tmp_path / "s.ckpt")
+
+
+def test_the_command_takes_shapes_from_the_other_file_or_a_checkpoint(tmp_path, capsys):
+    def plans(source, target, *flags):
+        assert (
+            main(
+                [
+                    "plan-strategies",
+                    str(SAMPLES / source),
+                    str(SAMPLES / target),
+                    "--verify",
+                    "--json",
+                    *flags,
+                ]
+            )
+            == 0
+        )
+        return capsys.readouterr()
+
+    expected, layouts = plans("optimizer.json", "merged.json"), read_strategy_file(SAMPLES / "merged.json")
+    save_file({name: np.zeros(layout.shape) for name, layout in layouts.items()}, tmp_path / "w.safetensors")
+    assert plans("optimizer.ckpt", "merged.json") == expected
+    assert plans("optimizer.ckpt", "stages", "--shapes", str(tmp_path)) == expected
+    unsized = plans("optimizer.ckpt", "merged.ckpt")
+    assert "give --shapes" in unsized.err and '"dim0"' in unsized.out
 
 
 @pytest.fixture

@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from redist.base.dtypes import dtype_name
@@ -13,6 +15,7 @@ from redist.base.text import bytes_text, printable, seconds_text, table
 from redist.cli.progress import with_progress
 from redist.cost import load_cluster
 from redist.errors import RedistError, located
+from redist.layout import Layout, is_dynamic
 from redist.ops import OPERATOR_SETS
 from redist.planner import checked_limit, plan
 from redist.plans import Plan, changed_plan, report
@@ -22,8 +25,11 @@ def register(commands: Any) -> None:
     parser = commands.add_parser(
         "plan-strategies", help="plan each parameter's change between two MindSpore strategy files"
     )
-    parser.add_argument("source", metavar="SOURCE", help="a JSON strategy file")
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a JSON or protobuf strategy file, or a folder of the stages' files"
+    )
     parser.add_argument("target", metavar="TARGET", help="another, of the same model")
+    parser.add_argument("--shapes", metavar="CHECKPOINT", help="whole safetensors, for two protobuf files")
     parser.add_argument("--dtype", default="bfloat16", help="of the parameters; default: bfloat16")
     parser.add_argument("--verify", action="store_true", help="prove each plan right")
     parser.add_argument("--json", action="store_true", help="print one saved plan a line")
@@ -34,12 +40,14 @@ def register(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from redist.mindspore import read_strategy_file
+    from redist.mindspore.strategy_files import read_strategies
+    from redist.model.shapes import shapes_of
 
     cluster, dtype = load_cluster(args.cluster), dtype_name(args.dtype)
     with located("--memory-limit"):
         limit = checked_limit(args.memory_limit)
-    sources, targets = read_strategy_file(args.source), read_strategy_file(args.target)
+    sources, targets = read_strategies(args.source), read_strategies(args.target)
+    stored = {} if args.shapes is None else shapes_of(args.shapes, Path())
     names = [name for name in sources if name in targets]
     if not names:
         raise RedistError(f"{args.source} and {args.target} share no parameter; give two files of one model")
@@ -48,13 +56,19 @@ def run(args: argparse.Namespace) -> int:
             print(printable(f"redist: not planned, as only in {path}: {', '.join(alone)}"), file=sys.stderr)
     plans = []
     for name in with_progress(names, "parameter"):
+        sides = [(args.source, sources[name]), (args.target, targets[name])]
+        ends = _layouts(name, sides, stored[name][0] if name in stored else None)
         with located(name):
-            found = plan(
-                sources[name], targets[name], dtype=dtype, cluster=cluster, ops=args.ops, memory_limit=limit
-            )
+            found = plan(*ends, dtype=dtype, cluster=cluster, ops=args.ops, memory_limit=limit)
             if args.verify:
                 found.verify()
         plans.append(changed_plan(found, name=name))
+    if unsized := sum(is_dynamic(found.source) for found in plans):
+        print(
+            f"redist: neither file holds the shapes of {unsized} parameter(s), so their plans hold for any "
+            "size, and their figures for none in particular; give --shapes",
+            file=sys.stderr,
+        )
     if args.json:
         for found in plans:
             print(json.dumps(found.to_dict()))
@@ -64,6 +78,21 @@ def run(args: argparse.Namespace) -> int:
         if args.verify:
             print("Every plan is verified.")
     return 0
+
+
+def _layouts(
+    name: str, sides: Sequence[tuple[str, Any]], stored: Sequence[int] | None
+) -> tuple[Layout, Layout]:
+    """A parameter's two ends. A file without its shape takes it from `stored`, or from the other file."""
+    from redist.mindspore.strategy_files import known_shape, strategy_layout
+
+    firsts = [stages[min(stages)] for _, stages in sides]
+    fullest = max(map(known_shape, firsts), key=lambda shape: sum(isinstance(size, int) for size in shape))
+    ends = []
+    for (path, stages), first in zip(sides, firsts):
+        with located(f"{path}: {name}"):
+            ends.append(strategy_layout(stages, stored or first.shape or fullest))
+    return ends[0], ends[1]
 
 
 def _summary(plans: Sequence[Plan]) -> str:
@@ -76,5 +105,12 @@ def _summary(plans: Sequence[Plan]) -> str:
     for found in plans:
         steps = report.steps_text(found)
         rows.append([found.name or "", *figures([found]), steps])
-    notes = [printable(f"{found.name}: {note}.") for found in plans for note in report.notes(found)]
+    noted = defaultdict(list)
+    for found in plans:
+        for note in report.notes(found):
+            noted[note].append(found.name)
+    notes = [
+        printable(f"{first}{f' and {len(others)} more' if others else ''}: {note}.")
+        for note, (first, *others) in noted.items()
+    ]
     return "\n".join([table([*rows, ["all", *figures(plans), ""]], right=range(1, 4)), "", *notes])
