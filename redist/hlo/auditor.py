@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from redist.base.text import bytes_text, printable, seconds_text, table
 from redist.cost import load_cluster
 from redist.hlo.groups import Rows, collective, result_shape, world_of
-from redist.hlo.module import STRING, Computation, Instruction, Module, bodies, leaves, unquoted
-from redist.hlo.opcodes import MARKERS, TO_LOCAL
-from redist.hlo.parser import as_module
+from redist.hlo.loops import Context, contexts
+from redist.hlo.module import STRING, Instruction, Module, leaves, unquoted
+from redist.hlo.opcodes import DEVICE_IDS, MARKERS, TO_LOCAL
+from redist.hlo.stages import as_program
 from redist.hlo.waste import Finding, Inspector
 
-_MAX_COUNT = 2**63
-_TRIP_COUNT = re.compile(r'known_trip_count\\?"\s*:\s*\{(?:\s*\\?"n\\?"\s*:\s*\\?"?(\d{1,18}))?')
 _FIELD = re.compile(rf"\b(\w++)=({STRING}|\d{{1,18}})")
 _HEADLINES = {
     "gather_then_slice": "gathers more than the slices that follow use",
@@ -139,60 +137,35 @@ def _explained(entry: Collective, finding: Finding) -> list[str]:
     return [*lines, f"  instead: {finding.advice}{cost}", f"  saves:   {seconds_text(finding.saving)}{total}"]
 
 
-def audit(module: Module | str, *, cluster: Any = "h100", replicas: int | None = None) -> Report:
+def audit(module: Any, *, cluster: Any = "h100", replicas: int | None = None) -> Report:
     """Price each collective of a compiled module on a cluster, and look for cheaper ways.
 
     `replicas` serves where the module does not say how many there are.
     """
-    module, cluster = as_module(module), load_cluster(cluster)
-    world, contexts = world_of(module, replicas), _contexts(module)
-    inspector, entries = Inspector(module, world, cluster), []
+    module, cluster = as_program(module).module, load_cluster(cluster)
+    inspector, entries = Inspector(module, world := world_of(module, replicas), cluster), []
+    reached = contexts(inspector.replication.folder)
     for computation in module.computations.values():
-        for instruction in computation.instructions if computation in contexts else ():
+        for instruction in computation.instructions if computation in reached else ():
             if collective(instruction):
                 with instruction.located():
-                    entries.append(_entry(instruction, contexts[computation], inspector))
-    annotated = any(row.target in MARKERS + TO_LOCAL for row in module.instructions()) or (
-        not entries and any("sharding" in row.attributes for row in module.entry.instructions)
+                    entries.append(_entry(instruction, reached[computation], inspector))
+    return Report(module.name, world.size, cluster.name, _is_partitioned(module), entries)
+
+
+def _is_partitioned(module: Module) -> bool:
+    """`num_partitions` proves nothing: XLA sets it before its first pass."""
+    if any(row.target in MARKERS + TO_LOCAL for row in module.instructions()):
+        return False
+    return (
+        "is_scheduled" in module.attributes
+        or "_spmd" in module.entry.name  # the partitioner's mark
+        or any(collective(row) or row.opcode in DEVICE_IDS for row in module.instructions())
+        or not any("sharding" in row.attributes for row in module.instructions())
     )
-    partitioned = not annotated or bool(module.attributes.keys() & {"is_scheduled", "num_partitions"})
-    return Report(module.name, world.size, cluster.name, partitioned, entries)
 
 
-class _Context(NamedTuple):
-    """How a computation is reached. With several callers, the loops are those around the first."""
-
-    loops: tuple[int | None, ...] = ()
-    in_condition: bool = False
-    runs: int = 1
-    exact: bool = True
-
-
-def _contexts(module: Module) -> dict[Computation, _Context]:
-    arrivals: dict[Computation, list[_Context]] = defaultdict(list, {module.entry: [_Context()]})
-    contexts = {}
-    for computation in reversed(module.computations.values()):
-        if not (ways := arrivals.pop(computation, None)):
-            continue
-        runs = min(sum(way.runs for way in ways), _MAX_COUNT)
-        outer = contexts[computation] = ways[0]._replace(runs=runs, exact=all(way.exact for way in ways))
-        for instruction in computation.instructions:
-            for place, called in enumerate(bodies(module, instruction)):
-                inner = outer._replace(exact=False) if instruction.opcode == "conditional" else outer
-                if instruction.opcode == "while":
-                    known = _TRIP_COUNT.search(instruction.attributes.get("backend_config", ""))
-                    trips, is_condition = int(known[1] or 0) if known else None, place == 0
-                    inner = _Context(
-                        (*outer.loops, trips),
-                        outer.in_condition or is_condition,
-                        runs * ((1 if trips is None else trips) + is_condition),
-                        outer.exact and trips is not None,
-                    )
-                arrivals[called].append(inner)
-    return contexts
-
-
-def _entry(instruction: Instruction, context: _Context, inspector: Inspector) -> Collective:
+def _entry(instruction: Instruction, context: Context, inspector: Inspector) -> Collective:
     opcode, groups = collective(instruction) or "", inspector.world.groups(instruction)
     operands = [leaf for operand in instruction.operands for leaf in leaves(operand.shape)]
     results, is_permute = leaves(result_shape(instruction)), opcode == "collective-permute"

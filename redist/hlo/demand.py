@@ -43,7 +43,12 @@ class Demand:
         self.passed_on: dict[Instruction, list[Instruction]] = defaultdict(list)  # with every element
         self.escapes: set[Instruction] = set()
         self.known: dict[tuple[Place, Groups], Box | None] = {}
-        inner = {caller: computation for computation, caller in folder.caller.items()}
+        calls = defaultdict(list)
+        for row in module.instructions():
+            for name in row.callees:
+                calls[module.computations[name]].append(row)
+        sole = {c: rows[0] for c, rows in calls.items() if [r.opcode for r in rows] in (["call"], ["fusion"])}
+        inner = {caller: computation for computation, caller in sole.items()}
         wrapped = defaultdict(list)
         for user in module.instructions():
             if user.opcode == "get-tuple-element":
@@ -66,11 +71,7 @@ class Demand:
                 if user.opcode == "async-start":
                     wrapped[callee(module, user, "calls")].append(user)
         for computation in module.computations.values():
-            if (
-                callers := [folder.caller[computation]]
-                if computation in folder.caller
-                else wrapped[computation]
-            ):
+            if callers := [sole[computation]] if computation in sole else wrapped[computation]:
                 self.passed_on[computation.root] += callers
             else:
                 self.escapes.add(computation.root)

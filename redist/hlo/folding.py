@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,8 +9,9 @@ import numpy as np
 
 from redist.errors import RedistError
 from redist.hlo import kernels, sharding
+from redist.hlo.flow import Flow, Value
 from redist.hlo.groups import World
-from redist.hlo.module import Array, Computation, Instruction, Module, bodies
+from redist.hlo.module import Array, Instruction
 from redist.hlo.opcodes import DEVICE_IDS, ELEMENTWISE
 
 MAX_DEPTH = 100
@@ -30,24 +30,10 @@ ELIDED = Folded(np.empty(0))  # fixed at compile time, but the text leaves out a
 
 
 class Folder:
-    """Sees through calls and fusions, where a computation has only one caller."""
+    """Sees through calls, loops and branches, wherever all that may arrive is the same."""
 
-    def __init__(self, module: Module, world: World) -> None:
-        self.module, self.world = module, world
-        callers = defaultdict(list)
-        for instruction in module.instructions():
-            for name in instruction.callees:
-                callers[module.computations[name]].append(instruction)
-        self.caller: dict[Computation, Instruction] = {
-            computation: found[0]
-            for computation, found in callers.items()
-            if len(found) == 1
-            and found[0].opcode in ("call", "fusion")
-            and bodies(module, found[0]) == [computation]
-        }
-        self._alias = {caller: computation.root for computation, caller in self.caller.items()}
-        for computation, caller in self.caller.items():
-            self._alias.update(zip(computation.parameters, caller.operands))
+    def __init__(self, flow: Flow, world: World) -> None:
+        self.flow, self.world = flow, world
         self._of_instruction: dict[Instruction, Folded | None] = {}
         self._of_expression: dict[Any, Folded | None] = {}  # layers repeat their arithmetic
 
@@ -56,15 +42,26 @@ class Folder:
         if not isinstance(shape, Array) or shape.dtype not in _INTEGERS or depth > MAX_DEPTH:
             return None
         if instruction not in self._of_instruction:
+            self._of_instruction[instruction] = None  # what depends on itself, as a counter does, varies
             plain = "unreduced" not in instruction.attributes.get("sharding", "")
-            known = plain and 0 < shape.size <= self.world.size and not sharding.is_tagged(instruction)
-            self._of_instruction[instruction] = self._fold(instruction, depth) if known else None
+            if plain and 0 < shape.size <= self.world.size and not sharding.is_tagged(instruction):
+                self._of_instruction[instruction] = self._fold(instruction, depth)
         return self._of_instruction[instruction]
+
+    def number(self, value: Value) -> int | None:
+        """A scalar that is the same on every device."""
+        folded = self._arriving(value, 0)
+        found = set(folded.values.tolist()) if folded else set()
+        return int(found.pop()) if len(found) == 1 else None
+
+    def _arriving(self, value: Value, depth: int) -> Folded | None:
+        found = {self.value(origin.instruction, depth + 1) for origin in self.flow.origins(value)}
+        return found.pop() if len(found) == 1 else None
 
     def _fold(self, instruction: Instruction, depth: int) -> Folded | None:
         opcode, size = instruction.opcode, instruction.array.size
-        if instruction in self._alias:
-            return self.value(self._alias[instruction], depth + 1)
+        if Value(instruction) in self.flow.sources:
+            return self._arriving(Value(instruction), depth)
         if opcode not in _FOLDED or (instruction.operands and size > 1):
             return None
         operands = []

@@ -16,6 +16,7 @@ from functools import cache, reduce
 from redist.errors import RedistError, shown
 from redist.hlo import sharding
 from redist.hlo.devices import index_along
+from redist.hlo.flow import Flow
 from redist.hlo.folding import ELIDED, Folder
 from redist.hlo.groups import Groups, World, collective, result_shape, world_of
 from redist.hlo.module import Array, Computation, Instruction, Module, bodies, leaves
@@ -87,7 +88,7 @@ class Replication:
         self._by_sharding = cache(self._sharding_verdict)
         self._by_value = cache(lambda folded: self.verdicts.of(folded.values.tolist()))
         self._ids = {opcode: self.verdicts.of(world.ids(opcode)) for opcode in DEVICE_IDS}
-        self.folder = Folder(module, world)
+        self.folder = Folder(Flow(module), world)
         reached = {module.entry}
         for computation in module.computations.values():
             control = self.control[computation] = self._node()
