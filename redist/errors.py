@@ -50,6 +50,11 @@ def unknown(what: str, name: object, choices: Collection[str]) -> RedistError:
     return RedistError(f"unknown {what} {shown(name)}{guess}; choose from: {', '.join(choices) or 'none'}")
 
 
+def missing_package(job: str, package: str) -> RedistError:
+    """Names the package itself: redist is not on PyPI, so an extra of that name would fetch a stranger's."""
+    return RedistError(f"{job} needs {package}; install it with: pip install {package}")
+
+
 def one_of(what: str, name: Any, choices: Collection[str]) -> str:
     if not isinstance(name, str) or name not in choices:
         raise unknown(what, name, choices)

@@ -18,6 +18,7 @@ from redist.errors import RedistError, shown
 
 MAX_FILE_BYTES = 2**30
 _LONG_NUMBER = "a number has thousands of digits; correct it"
+_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/[0-9]+")
 _SPACE = re.compile(r"\s*")
 
 
@@ -68,9 +69,11 @@ def parse_toml(text: str) -> dict[str, Any]:
 def written_whole(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A draft to write, which takes the place of `path` only if the block ends well."""
     final = Path(os.path.realpath(path))
-    if Path(path).exists() and not Path(path).is_file():  # a pipe or a device, such as /dev/stdout
-        yield Path(path)
+    if _DESCRIPTOR.fullmatch(os.fspath(path)) or (os.path.exists(path) and not os.path.isfile(path)):
+        yield Path(path)  # a stream or a device has nothing to replace
         return
+    if os.path.exists(final) and not os.access(final, os.W_OK):  # renaming would ignore its protection
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
     draft = final.with_name(f".{os.urandom(6).hex()}{final.suffix[:16]}")
     try:
         yield draft
@@ -80,10 +83,12 @@ def written_whole(path: str | os.PathLike[str]) -> Iterator[Path]:
             draft.chmod(final.stat().st_mode)
         draft.replace(final)
     except OSError as error:
-        error.filename = os.fspath(path)
+        if error.filename is None or os.fspath(error.filename) == os.fspath(draft):
+            error.filename = os.fspath(path)
         raise
     finally:
-        draft.unlink(missing_ok=True)
+        if os.path.lexists(draft):
+            draft.unlink()
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

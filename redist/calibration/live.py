@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from redist.calibration.sweeps import OPS, Sweep
-from redist.errors import RedistError
+from redist.errors import RedistError, missing_package
 from redist.plans import Plan
 
 try:
@@ -24,7 +24,7 @@ try:
 
     from redist.torch import run
 except ImportError:
-    raise RedistError("measuring a live job needs PyTorch; install redist[torch]") from None
+    raise missing_package("measuring a live job", "torch") from None
 
 T = TypeVar("T")
 _SMALLEST_BYTES = 2**10

@@ -7,9 +7,9 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
+from redist.base.files import write_text
 from redist.base.text import bytes_text, parse_size, printable, table
 from redist.calibration.fitting import Figure, fit_figures
 from redist.calibration.logs import MAX_RANKS, read_log
@@ -72,7 +72,7 @@ class Fit:
             f"# Fitted to {len(self._sweeps)} sweeps by redist calibrate; median error {self.error:.1%}."
         )
         try:
-            Path(path).write_text("\n".join([heading, *self._toml(), ""]), encoding="utf-8")
+            write_text(path, "\n".join([heading, *self._toml(), ""]))
         except OSError as error:
             raise RedistError(f"{path}: cannot write the file: {error.strerror}") from None
 

@@ -4,35 +4,32 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import io
-import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 
 from redist.base.text import printable
 from redist.cli import commands
+from redist.cli.output import Output
 from redist.errors import RedistError, WrongPlanError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 0 for success, 1 for a wrong plan and 2 for bad input."""
+    """Exits with 0 for success, 1 for a wrong plan and 2 for bad input, whether or not the output is read."""
     parser = argparse.ArgumentParser(
         prog="redist", description="Plan, price and verify how sharded tensors change layout."
     )
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}").register(subcommands)
-    args = parser.parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show is no failure
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        status = args.run(args)
-        sys.stdout.flush()
-        return int(status)
-    except BrokenPipeError:  # as in `redist plan ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    except (RedistError, OSError) as error:
-        print(f"redist: {printable(error)}", file=sys.stderr)
-        return 1 if isinstance(error, WrongPlanError) else 2
+    with redirect_stdout(Output(sys.stdout)), redirect_stderr(Output(sys.stderr)):
+        try:
+            try:
+                args = parser.parse_args(argv)
+                return int(args.run(args))
+            finally:
+                sys.stdout.flush()
+        except (RedistError, OSError) as error:
+            print(f"redist: {printable(error)}", file=sys.stderr)
+            return 1 if isinstance(error, WrongPlanError) else 2

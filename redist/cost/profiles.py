@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from redist.base.files import read_text
+from redist.base.files import parse_toml, read_text
 from redist.cost.cluster import ALGORITHMS, Cluster, Efficiency
 from redist.cost.links import WIRINGS, Level
 from redist.errors import RedistError, check_keys, located, one_of, shown, unknown, whole_number
@@ -54,13 +54,7 @@ def load_cluster(cluster: str | os.PathLike[str] | Cluster) -> Cluster:
 
 @lru_cache(maxsize=64)
 def _parsed(text: str, name: str) -> Cluster:
-    import tomllib
-
-    try:
-        record = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise RedistError(f"broken TOML: {error}") from None
-    return cluster_from_dict({"name": name} | record)
+    return cluster_from_dict({"name": name} | parse_toml(text))
 
 
 def cluster_from_dict(record: Any) -> Cluster:

@@ -89,7 +89,12 @@ def _checked_points(what: str, given: Any, length: int, count: int, cut: Cut) ->
         edges += [*points[used : used + taken], edges[-1] + size]
         used += taken
     if used != len(points) or edges != sorted(edges):
-        within = "in each segment" if cut.segments else f"from 0 to {length}"
+        within = f"from 0 to {length}"
+        if cut.segments:
+            ends = itertools.accumulate((segment.size for segment in cut.segments), initial=0)
+            spans = [f"{start}..{stop}" for start, stop in itertools.pairwise(ends)]
+            listing = ", ".join(spans[:8]) + ", ..." * (len(spans) > 8)
+            within = f"in each segment ({listing}), counted from the start of the dimension"
         raise RedistError(f"{what} must be {count - 1} rising points {within}, not {shown(given)}")
     return tuple(points)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from redist.base.dtypes import check_reduction, dtype_name
@@ -11,6 +12,7 @@ from redist.errors import RedistError, check_keys, located, shown
 from redist.layout import Layout
 from redist.layout.checks import checked_shape
 from redist.layout.saved import layout_from_dict, layout_to_dict, shape_to_list
+from redist.plans.dynamic import factors_of
 
 FORMAT = 1
 MAX_DIMENSIONS = 24  # below a layout's own limit, because plans view one dimension as several
@@ -34,15 +36,22 @@ def check_problem(source: Layout, target: Layout, dtype: Any) -> str:
             raise RedistError(f"the shape has {len(end.shape)} dimensions; the limit is {MAX_DIMENSIONS}")
         if end.unreduced:
             check_reduction(end.reduce, dtype)
-    if source.shape != target.shape:
-        counts = [math.prod(end.shape) for end in (source, target)]
-        difference = counts[0] - counts[1]
-        if difference if isinstance(difference, int) else difference.expand():
-            raise RedistError(
-                f"the source's shape {source.shape} has {counts[0]} elements, but the target's shape "
-                f"{target.shape} has {counts[1]}; they must be layouts of one tensor"
-            )
+    if source.shape != target.shape and _elements(source.shape) != _elements(target.shape):
+        raise RedistError(
+            f"the source's shape {source.shape} has {math.prod(source.shape)} elements, but the target's "
+            f"shape {target.shape} has {math.prod(target.shape)}; they must be layouts of one tensor"
+        )
     return dtype
+
+
+def _elements(shape: Sequence[Any]) -> tuple[Any, Counter[Any]]:
+    """A shape's product as a number and its factors. Multiplied out, it could have millions of terms."""
+    number: Any = math.prod(size for size in shape if type(size) is int)
+    factors: Counter[Any] = Counter()
+    for coefficient, parts in (factors_of(size) for size in shape if number and type(size) is not int):
+        number *= coefficient
+        factors.update(parts)
+    return number, factors
 
 
 def problem_to_dict(problem: Problem) -> dict[str, Any]:

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from redist.base.dtypes import ITEMSIZE
+from redist.base.files import written_whole
 from redist.base.text import bytes_text, seconds_text
 from redist.cost import Cluster
-from redist.errors import RedistError, listed, one_of, shown, whole_number
+from redist.errors import RedistError, listed, missing_package, one_of, shown, whole_number
 from redist.explore.common import instance_of
 from redist.layout import Layout, rank_array, tensor_map_text
 from redist.plans import Plan, at_hints, dynamic_sizes
@@ -119,7 +120,8 @@ def save_plan_picture(plan: Plan, path: str | os.PathLike[str]) -> None:
         )
     figure = plot_plan(plan)
     try:
-        figure.savefig(file, dpi=150)
+        with written_whole(file) as draft:
+            figure.savefig(draft, format=file.suffix[1:].lower(), dpi=150)
     except OSError as error:
         raise RedistError(f"{file}: cannot write the picture: {error.strerror}") from None
 
@@ -128,5 +130,5 @@ def _drawing(module: str) -> ModuleType:
     try:
         importlib.import_module("matplotlib")
     except ImportError:
-        raise RedistError("pictures need matplotlib; install it with: pip install 'redist[plot]'") from None
+        raise missing_package("drawing", "matplotlib") from None
     return importlib.import_module(f"redist.plot.{module}")

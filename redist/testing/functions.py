@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from redist.base.dtypes import KIND, numpy_dtype
 from redist.cost import cost_model
 from redist.errors import RedistError, WrongPlanError, shown
 from redist.layout import Layout, largest_tile, term_count
@@ -56,9 +58,13 @@ class _Trial:
         self.given, self.wanted = _element_numbers(source), _element_numbers(target)
         self.tiles = Tiles(target)
         self.families = self.tiles.ranks[self.tiles.holder].transpose(0, 2, 1).tolist()  # [tile, copy, term]
-        exact = term_count(source) == term_count(target) == 1
+        self.term_of = {rank: source.term(rank) for rank in self.given}
         reduce = source.reduce if term_count(source) > 1 else "sum"
-        self.alphabet = Alphabet(dtype, reduce, math.prod(source.shape), exact=exact)
+        # The probes reduce exactly in any order. Only scaling rounds: for a mean, or to share a value out.
+        exact = reduce != "mean" and (term_count(target) == 1 or target.reduce in ("max", "min"))
+        self.dtype = numpy_dtype(dtype)
+        probed_as = "uint8" if KIND[dtype] == "opaque" else dtype
+        self.alphabet = Alphabet(probed_as, reduce, math.prod(source.shape), exact=exact)
         self.share = 1 / term_count(source) if source.reduce == "mean" else 1
 
     def run(self) -> None:
@@ -71,17 +77,29 @@ class _Trial:
                     raise self._wrong_value(
                         ranks, got, due, f"when only term {term} has values" * (terms > 1)
                     )
-        for found in self._mismatches(self._alone(0, alphabet.precise(rng))):
-            raise self._wrong_value(*found, "with values that use every bit")
-        for found in self._mismatches(list(alphabet.crowded(rng, terms))) if terms > 1 else ():
-            raise self._wrong_value(*found, f"as the {self.source.reduce} of several terms")
+        precise = alphabet.precise(rng, terms * term_count(self.target))
+        for term, probe in itertools.product(range(terms), precise):
+            for found in self._mismatches(self._alone(term, probe)):
+                whose = f" in term {term}" * (terms > 1)
+                raise self._wrong_value(*found, f"with values that use every bit{whose}")
+        if terms == 1:
+            return
+        for probes, roundings in (
+            (alphabet.pairs(terms), 0),
+            (alphabet.crowded(rng, terms), alphabet.crowd(terms)),
+        ):
+            for probe in probes:
+                for found in self._mismatches(list(probe), roundings):
+                    raise self._wrong_value(*found, f"as the {self.source.reduce} of several terms")
 
     def _alone(self, term: int, values: np.ndarray) -> list[np.ndarray]:
         others = np.full_like(values, self.alphabet.neutral)
         return [values if number == term else others for number in range(term_count(self.source))]
 
     def _call(self, terms: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
-        shards = {rank: np.array(terms[self.source.term(rank)][at]) for rank, at in self.given.items()}
+        shards = {
+            rank: np.array(terms[self.term_of[rank]][at]).view(self.dtype) for rank, at in self.given.items()
+        }
         returned = self.function(shards)
         if not isinstance(returned, Mapping):
             raise RedistError(f"the function must return a dict from rank to array, not {shown(returned)}")
@@ -89,25 +107,28 @@ class _Trial:
         for rank in results.keys() - self.wanted.keys():
             raise WrongPlanError(f"rank {shown(rank)} is outside the target's mesh, but is given a shard")
         for position, (rank, wanted) in enumerate(self.wanted.items()):
-            due, shard = f"{self.alphabet.dtype}{list(wanted.shape)}", results.get(rank)
-            has = "nothing" if shard is None else f"{shard.dtype}{list(shard.shape)}"
-            if has != due:
+            shard = results.get(rank)
+            if shard is None or (shard.dtype, shard.shape) != (self.dtype, wanted.shape):
+                due = f"{self.dtype}{list(wanted.shape)}"
+                has = "nothing" if shard is None else f"{shard.dtype}{list(shard.shape)}"
                 raise fault(rank, f"should have {tile_text(self.tiles, position)} as {due}, but has {has}")
-        return results
+        return {rank: shard.view(self.alphabet.dtype) for rank, shard in results.items()}
 
     def _outcome(self, results: Mapping[int, np.ndarray], ranks: Sequence[int]) -> np.ndarray:
         return combined([results[rank] for rank in ranks], self.target.reduce)
 
-    def _mismatches(self, terms: Sequence[np.ndarray]) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
+    def _mismatches(
+        self, terms: Sequence[np.ndarray], roundings: int = 0
+    ) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
         """The holders of the terms of each wrong tile, with what they reduce to and what they should."""
         results, tensor = self._call(terms), combined(terms, self.source.reduce)
         for first, *copies in self.families:
             due = np.asarray(tensor[self.wanted[first[0]]])
             for ranks in (first, *copies):
-                if not self.alphabet.agree(got := self._outcome(results, ranks), due).all():
+                if not self.alphabet.agree(got := self._outcome(results, ranks), due, roundings).all():
                     yield ranks, got, due
             for rank, original in (pair for ranks in copies for pair in zip(ranks, first) if len(first) > 1):
-                same = self.alphabet.agree(widened(results[rank]), widened(results[original]))
+                same = self.alphabet.agree(widened(results[rank]), widened(results[original]), roundings)
                 if not same.all():
                     region = self._regions(rank, ~same)[0]
                     raise fault(rank, f"holds another term of {region} than its copy, rank {original}")

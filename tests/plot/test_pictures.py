@@ -157,4 +157,4 @@ redist.plot.plot_layout(layout)
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "<img" in done.stdout
-    assert "RedistError: pictures need matplotlib; install it with: pip install 'redist[plot]'" in done.stderr
+    assert "RedistError: drawing needs matplotlib; install it with: pip install matplotlib" in done.stderr
