@@ -11,7 +11,7 @@ import pytest
 
 import redist
 from redist import Layout, Plan, RedistError
-from redist.solve import search
+from redist.infer import tuning
 from redist.solve.graph import Graph
 from tests.problems import CORPUS, ROOT, corpus, ends
 
@@ -112,7 +112,7 @@ def test_auto_says_when_it_had_to_give_way():
 
 
 def test_a_search_out_of_work_says_so(monkeypatch):
-    monkeypatch.setattr(search, "WORK_LIMIT", 5)
+    monkeypatch.setattr(tuning, "WORK_LIMIT", 5)
     redist.clear_caches()
     plan = redist.plan(*SWAP, ops="portable", memory_limit=None)
     redist.clear_caches()

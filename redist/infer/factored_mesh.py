@@ -1,17 +1,23 @@
-"""Meshes cut into atoms: axes of prime size, split where the cluster's levels and the other mesh need."""
+"""Meshes factored into sub-axes of prime size, so that a step can move part of an axis.
+
+    dp=2, tp=12   becomes sub-axes of sizes   2 | 3, 2, 2
+
+Sub-axes are numbered major first. Axes are cut where the other mesh's axes and the cluster's domains
+end, as far as those nest, so that most sub-axes lie on one level of the cluster.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Sequence
+from functools import cache
 
 from redist.cost.traffic import group_spreads
+from redist.infer.tuning import FEW_SUB_AXES
 from redist.layout import Mesh, digits_of, rank_order
 from redist.layout.mesh import Digit, boundaries, is_chain
 from redist.ops import Groups
-
-_FEW_ATOMS = 4  # up to here, atoms that straddle domains are tried one by one
 
 
 def prime_factors(number: int) -> list[int]:
@@ -24,66 +30,60 @@ def prime_factors(number: int) -> list[int]:
     return factors + [number] * (number > 1)
 
 
-def atoms_of(mesh: Mesh, other: Mesh, domains: Sequence[int]) -> tuple[Digit, ...]:
-    """A mesh's atoms, major first. Two meshes get the same ones whenever they can."""
+def sub_axes_of(mesh: Mesh, other: Mesh, domains: Sequence[int]) -> tuple[Digit, ...]:
+    """A mesh's sub-axes. Two meshes get the same ones whenever they can."""
     strides = {1} | boundaries(mesh)
     theirs = sorted(boundaries(other)) if rank_order(other) == rank_order(mesh) else []
     common = [meet(a, b) for a in sorted(strides) for b in theirs for meet in (math.gcd, math.lcm)]
     for stride in (*theirs, *domains, *common):
         if stride not in strides and stride < mesh.size and is_chain([*strides, stride]):
             strides.add(stride)
-    atoms = []
+    sub_axes = []
     for low, high in itertools.pairwise(sorted(strides)):
         for prime in prime_factors(high // low):
-            atoms.append(Digit(low, prime))
+            sub_axes.append(Digit(low, prime))
             low *= prime
-    return tuple(reversed(atoms))
+    return tuple(reversed(sub_axes))
 
 
-class Frame:
-    """The atoms that some layouts are written in. `meshes` lend them their names."""
+class FactoredMesh:
+    """The sub-axes of one or two `originals`, each with the outermost level that lies between its ranks."""
 
-    def __init__(self, meshes: Sequence[Mesh], atoms: tuple[Digit, ...], domains: tuple[int, ...]) -> None:
-        self.meshes, self.mesh, self.atoms = meshes, meshes[0], atoms
-        self.sizes = [size for _, size in atoms]
-        self._subsets: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
-        order = rank_order(self.mesh)
-        strides = {stride for stride, _ in atoms}
-        # Aligned: each domain is exactly the ranks that some atoms span, so prices have closed forms.
+    def __init__(self, originals: list[Mesh], sub_axes: tuple[Digit, ...], domains: tuple[int, ...]) -> None:
+        self.originals, self.sub_axes, self.devices = originals, sub_axes, originals[0].size
+        self.sizes = [size for _, size in sub_axes]
+        order, strides = rank_order(originals[0]), [stride for stride, _ in sub_axes]
+        # Aligned: no sub-axis straddles the edge of a domain, so prices have closed forms.
         self.aligned = isinstance(order, range) and all(
             order.start % domain == 0 and (domain in strides or domain >= len(order)) for domain in domains
         )
-        # An atom's level is the outermost that joins any two ranks along it.
         if self.aligned:
-            self.levels = [sum([stride >= domain for domain in domains]) for stride, _ in atoms]
+            self.levels = [sum([stride >= domain for domain in domains]) for stride in strides]
         else:
-            spreads = [group_spreads(Groups(self.mesh, (atom,)), domains) for atom in atoms]
+            spreads = [group_spreads(self.groups([sub]), domains) for sub in range(len(sub_axes))]
             self.levels = [max(sum(reach < spread[-1] for reach in spread) for spread in s) for s in spreads]
-        # Atoms of one kind can stand in for each other. Kinds count from 1.
-        traits = list(zip(self.levels, self.sizes) if self.aligned else atoms)
+        # Swapping two sub-axes of one kind changes no price. Kinds count from 1.
+        traits = list(zip(self.levels, self.sizes) if self.aligned else sub_axes)
         self.kinds = [1 + traits.index(trait) for trait in traits]
+        self.subsets = cache(self._subsets)
 
-    def subsets(self, atoms: Sequence[int]) -> list[tuple[int, ...]]:
-        """Each way to take the first few of `atoms` of each level and size; the last way takes none."""
-        subsets = self._subsets.get(key := tuple(atoms))
-        if subsets is None:
-            kinds: dict[object, tuple[int, ...]] = {}
-            for atom in atoms:
-                few = len(self.atoms) <= _FEW_ATOMS
-                kind = self.kinds[atom] if few else (self.levels[atom], self.sizes[atom])
-                kinds[kind] = (*kinds.get(kind, ()), atom)
-            prefixes = [[same[:count] for count in range(len(same), -1, -1)] for same in kinds.values()]
-            subsets = self._subsets[key] = [sum(choice, ()) for choice in itertools.product(*prefixes)]
-        return subsets
+    def _subsets(self, *sub_axes: int) -> list[tuple[int, ...]]:
+        """One subset for each count of each kind, empty last: a, b alike and c give abc, ab, ac, a, c, ()."""
+        kinds: dict[object, tuple[int, ...]] = {}
+        for sub in sub_axes:
+            kind = self.kinds[sub] if len(self.sizes) <= FEW_SUB_AXES else (self.levels[sub], self.sizes[sub])
+            kinds[kind] = (*kinds.get(kind, ()), sub)
+        prefixes = [[same[:count] for count in range(len(same), -1, -1)] for same in kinds.values()]
+        return [sum(choice, ()) for choice in itertools.product(*prefixes)]
 
-    def atoms_in(self, mesh: Mesh, axes: Sequence[str]) -> list[int]:
-        """The numbers of the atoms that make up some axes, major first."""
+    def sub_axes_in(self, mesh: Mesh, axes: Sequence[str]) -> list[int]:
+        """The numbers of the sub-axes that make up some axes of an original, major first."""
         return [
-            atom
+            sub
             for stride, size in map(digits_of(mesh).__getitem__, axes)
-            for atom, digit in enumerate(self.atoms)
+            for sub, digit in enumerate(self.sub_axes)
             if stride <= digit.stride < stride * size
         ]
 
-    def groups(self, atoms: Sequence[int]) -> Groups:
-        return Groups(self.mesh, tuple([self.atoms[atom] for atom in atoms]))
+    def groups(self, sub_axes: Sequence[int]) -> Groups:
+        return Groups(self.originals[0], tuple([self.sub_axes[sub] for sub in sub_axes]))

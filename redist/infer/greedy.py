@@ -39,7 +39,7 @@ from redist.ops import (
 from redist.ops.transfers import round_robin_senders
 
 
-def can_stay_pending(source: Layout, target: Layout) -> bool:
+def can_stay_unreduced(source: Layout, target: Layout) -> bool:
     return source.reduce == target.reduce or {source.reduce, target.reduce} == {"sum", "mean"}
 
 
@@ -56,20 +56,20 @@ def greedy_steps(source: Layout, target: Layout, *, exchange: bool | None = None
     one_mesh = start.mesh == end.mesh
     if exchange is None:
         exchange = not one_mesh and {*rank_order(start.mesh)} != {*rank_order(end.mesh)}
-    walk = _Walk(source, start)
-    staying = end.unreduced if one_mesh and start.unreduced and can_stay_pending(start, end) else ()
-    walk.all_reduce([axis for axis in start.unreduced if axis not in staying])
+    builder = _Builder(source, start)
+    staying = end.unreduced if one_mesh and start.unreduced and can_stay_unreduced(start, end) else ()
+    builder.all_reduce([axis for axis in start.unreduced if axis not in staying])
     if exchange:
-        after = _pending(end, walk.now.unreduced, walk.now.reduce)
-        walk.take(Exchange, after, senders=round_robin_senders(walk.now, after))
+        after = _with_unreduced(end, builder.now.unreduced, builder.now.reduce)
+        builder.take(Exchange, after, senders=round_robin_senders(builder.now, after))
     elif one_mesh and start.shape == end.shape and is_all_even(start) and is_all_even(end):
-        walk.follow_rules(end.tensor_map)
+        builder.follow_rules(end.tensor_map)
     else:
-        walk.gather_and_split(end, one_mesh)
-    return walk.finish(end, target)
+        builder.gather_and_split(end, one_mesh)
+    return builder.finish(end, target)
 
 
-def _pending(layout: Layout, unreduced: tuple[str, ...], reduce: str) -> Layout:
+def _with_unreduced(layout: Layout, unreduced: tuple[str, ...], reduce: str) -> Layout:
     return unchecked_layout(
         layout.mesh, layout.shape, layout.tensor_map, unreduced, reduce, layout.uneven, special_cuts(layout)
     )
@@ -87,25 +87,20 @@ def _on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout] | None
 
 
 def _on_mesh(layout: Layout, mesh: Mesh) -> Layout:
-    parts = {
-        axis: [
-            name
-            for name, part in digits_of(mesh).items()
-            if part.size > 1 and stride <= part.stride < stride * size
-        ]
+    digits = [(name, digit.stride) for name, digit in digits_of(mesh).items() if digit.size > 1]
+    finer = {
+        axis: [name for name, at in digits if stride <= at < stride * size]
         for axis, (stride, size) in digits_of(layout.mesh).items()
     }
-    *tensor_map, unreduced = (
-        tuple([part for axis in axes for part in parts[axis]])
-        for axes in (*layout.tensor_map, layout.unreduced)
-    )
+    lists = (*layout.tensor_map, layout.unreduced)
+    *tensor_map, unreduced = (tuple([name for axis in axes for name in finer[axis]]) for axes in lists)
     return unchecked_layout(
         mesh, layout.shape, tuple(tensor_map), unreduced, layout.reduce, layout.uneven, special_cuts(layout)
     )
 
 
-class _Walk:
-    """The steps so far. `now` is the last one's result, spelt on the mesh that the rules work on."""
+class _Builder:
+    """The steps so far. `now` is the last one's result, written on the mesh that the rules work on."""
 
     def __init__(self, source: Layout, start: Layout) -> None:
         self.steps: list[Step] = []
@@ -124,7 +119,7 @@ class _Walk:
     def all_reduce(self, axes: Sequence[str]) -> None:
         if axes:
             now = self.now
-            self.now = _pending(now, tuple([axis for axis in now.unreduced if axis not in axes]), now.reduce)
+            self.now = _with_unreduced(now, tuple([a for a in now.unreduced if a not in axes]), now.reduce)
             if block_count(now, axes) > 1:
                 self.take(AllReduce, self.now, groups=self.along(axes))
 
@@ -132,9 +127,9 @@ class _Walk:
         now, mesh = self.now, self.now.mesh
         tensor_map = list(now.tensor_map)
         if 1 in mesh.sizes:
+            real = {axis for axis, digit in digits_of(mesh).items() if digit.size > 1}
             tensor_map, goal = (
-                [tuple(a for a in axes if block_count(now, [a]) > 1) for axes in m]
-                for m in (tensor_map, goal)
+                [tuple(a for a in axes if a in real) for axes in m] for m in (tensor_map, goal)
             )
         leaving, arriving = [], []
         for has, wants in zip(tensor_map, goal):
@@ -167,21 +162,19 @@ class _Walk:
             if dim not in same and block_count(start, axes) > 1:
                 kept.remove(dim)
                 self.take(Concat, _keeping(start, kept), groups=self.along(axes))
-        end = _pending(end, start.unreduced, start.reduce)
+        end = _with_unreduced(end, start.unreduced, start.reduce)
         ranks, wanting = {*rank_order(start.mesh)}, {*rank_order(end.mesh)}
         if not wanting <= ranks:
             self.take(Relocate, unchecked_layout(end.mesh, start.shape, ((),) * len(start.shape), ()))
         if start.shape != end.shape:
             self.take(Reshape, _keeping(end, same.values()))
-        cut = any(
-            dim not in same.values() and block_count(end, axes) > 1 for dim, axes in enumerate(end.tensor_map)
-        )
-        if cut or wanting < ranks:
+        to_cut = [a for dim, axes in enumerate(end.tensor_map) if dim not in same.values() for a in axes]
+        if block_count(end, to_cut) > 1 or wanting < ranks:
             self.take(Split, end)
 
     def finish(self, end: Layout, target: Layout) -> list[Step]:
         if self.now.unreduced and term_count(self.now) > 1 and self.now.reduce != end.reduce:
-            self.take(Scale, _pending(self.now, self.now.unreduced, end.reduce))
+            self.take(Scale, _with_unreduced(self.now, self.now.unreduced, end.reduce))
         if end.unreduced and term_count(end) > term_count(self.now):
             self.take(Fill, end)
         if self.steps and self.last != target:

@@ -1,7 +1,7 @@
 """MindSpore's split, permute and concat rules, for any number of axes to a dimension.
 
 A dimension must first lose its `leaving` axes, minor first; then it takes its `arriving` ones,
-major first. The rules prefer what is cheap: split wherever an axis is free, then permute, and concat
+major first. The rules prefer what is cheap: split wherever an axis is replicated, then permute, and concat
 only an axis that no dimension wants. When dimensions wait on each other, one concat breaks the ring:
 
     [a, b] to [b, a]:  concat a from 0, permute b from 1 to 0, split 1 by a
@@ -52,7 +52,7 @@ def infer_moves(
         moves.append(Move(axis, holder.pop(axis), None))
 
     while table:
-        round_began, emitted = len(moves), -1
+        settled, emitted = len(moves), -1
         while emitted < len(moves):
             emitted = len(moves)
             split_pass()
@@ -61,7 +61,7 @@ def infer_moves(
         for dim in table:
             while stacks[dim] and stacks[dim][-1] not in wanted:
                 concat(dim)
-        if len(moves) == round_began:
+        if len(moves) == settled:
             concat(next(dim for dim in table if stacks[dim]))
         table = [dim for dim in table if stacks[dim] or queues[dim]]
     return moves

@@ -1,7 +1,9 @@
 """The layouts that a search may pass through, in a form that is quick to change and compare.
 
-A state gives each atom of a frame a slot: the place that it holds, or FREE, or PENDING. Its size
-depends on the number of atoms, never on the number of devices.
+A state gives each sub-axis a role: the dimension factor that it holds, or REPLICATED, or UNREDUCED.
+No factor is held twice, and a state's size does not depend on the number of devices.
+
+    [a, _] sum(b) on a=4, b=2, c=2   has the roles   (0, 1, UNREDUCED, REPLICATED)
 """
 
 from __future__ import annotations
@@ -10,164 +12,148 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from redist.infer.factored_mesh import Frame, atoms_of
-from redist.infer.greedy import can_stay_pending
-from redist.infer.places import Places
-from redist.infer.spans import Dimension
+from redist.infer.factored_mesh import FactoredMesh, sub_axes_of
+from redist.infer.factors import Factors
+from redist.infer.greedy import can_stay_unreduced
 from redist.layout import Layout, digits_of, rank_order
 from redist.layout.layout import unchecked_layout
 from redist.layout.mesh import boundaries, factored
 
-FREE = -1  # ranks along the atom hold copies
-PENDING = -2  # they hold partial terms
-FILLED = -3  # in a goal: the atom starts a reduction at the very end, so it may hold anything until then
+REPLICATED = -1  # ranks along the sub-axis hold copies
+UNREDUCED = -2  # they hold partial terms
+FILLED = -3  # in a goal: a closing `fill` makes the sub-axis unreduced, so until then it may hold any factor
+_NOBODY = -4  # in a symmetry key: no sub-axis holds the factor
 
-Slots = tuple[int, ...]
+Roles = tuple[int, ...]
 
 
 class State(NamedTuple):
-    side: int  # the frame: 0 is the source's, and the last is the target's
-    slots: Slots
-    held: int  # the places in `slots`, as a mask
+    side: int  # which factored mesh: 0 is the source's, and the last is the target's
+    roles: Roles
+    held: int  # the factors in `roles`, as a mask
 
 
-def mask_of(slots: Sequence[int]) -> int:
+def mask_of(roles: Sequence[int]) -> int:
     held = 0
-    for slot in slots:
-        if slot >= 0:
-            held |= 1 << slot
+    for role in roles:
+        if role >= 0:
+            held |= 1 << role
     return held
 
 
-def state_of(side: int, slots: Sequence[int]) -> State:
-    return State(side, tuple(slots), mask_of(slots))
+def state_of(side: int, roles: Sequence[int]) -> State:
+    return State(side, tuple(roles), mask_of(roles))
 
 
 class StateSpace:
-    """One frame if the two meshes refine to the same atoms, and otherwise one for each end."""
+    """A problem's factors, and its factored meshes: one if both ends have the same sub-axes, or else two."""
 
     def __init__(self, source: Layout, target: Layout, domains: tuple[int, ...]) -> None:
         self.source, self.target = source, target
         self.same_order = rank_order(source.mesh) == rank_order(target.mesh)
-        first = atoms_of(source.mesh, target.mesh, domains)
-        second = first if source.mesh == target.mesh else atoms_of(target.mesh, source.mesh, domains)
-        if self.same_order and first == second:
-            self.frames = [Frame([source.mesh, target.mesh], first, domains)]
+        old = sub_axes_of(source.mesh, target.mesh, domains)
+        new = old if source.mesh == target.mesh else sub_axes_of(target.mesh, source.mesh, domains)
+        if self.same_order and old == new:
+            self.meshes = [FactoredMesh([source.mesh, target.mesh], old, domains)]
         else:
-            self.frames = [Frame([source.mesh], first, domains), Frame([target.mesh], second, domains)]
-        self.last = len(self.frames) - 1
+            self.meshes = [FactoredMesh([source.mesh], old, domains)]
+            self.meshes.append(FactoredMesh([target.mesh], new, domains))
+        self.last = len(self.meshes) - 1
         self.same_ranks = self.same_order or {*rank_order(source.mesh)} == {*rank_order(target.mesh)}
-        # For each atom of the target's frame that the source's has too, its number there.
-        self.twins = {
-            b: first.index(atom) for b, atom in enumerate(second) if self.same_order and atom in first
-        }
+        # For each of the target's sub-axes that the source has too, its number there.
+        self.common = {b: old.index(digit) for b, digit in enumerate(new) if self.same_order and digit in old}
 
-        ends = [(source, self.frames[0]), (target, self.frames[-1])]
-        cutting = [[frame.atoms_in(end.mesh, axes) for axes in end.tensor_map] for end, frame in ends]
-        primes = [
-            [[frame.sizes[a] for a in atoms] for atoms in dims] for dims, (_, frame) in zip(cutting, ends)
-        ]
-        self.places = Places(
-            (source, target), primes, Counter(self.frames[0].sizes) | Counter(self.frames[-1].sizes)
-        )
-        start, goal = ([FREE] * len(frame.atoms) for _, frame in ends)
-        for slots, dims, places, (end, frame) in zip((start, goal), cutting, self.places.ends, ends):
-            for atoms, held in zip(dims, places):
-                for atom, place in zip(atoms, held):
-                    slots[atom] = place
-            for atom in frame.atoms_in(end.mesh, end.unreduced):
-                slots[atom] = PENDING
-        for atom, slot in enumerate(goal):
-            stays = (
-                atom in self.twins and start[self.twins[atom]] == PENDING and can_stay_pending(source, target)
-            )
-            if slot == PENDING and not stays:
-                goal[atom] = FILLED
+        ends = [(source, self.meshes[0]), (target, self.meshes[-1])]
+        cutting = [[mesh.sub_axes_in(end.mesh, axes) for axes in end.tensor_map] for end, mesh in ends]
+        primes = [[[m.sizes[sub] for sub in subs] for subs in dims] for dims, (_, m) in zip(cutting, ends)]
+        needed = Counter(self.meshes[0].sizes) | Counter(self.meshes[-1].sizes)
+        self.factors = Factors((source, target), primes, needed)
+        start, goal = ([REPLICATED] * len(mesh.sizes) for _, mesh in ends)
+        for roles, dims, factors, (end, mesh) in zip((start, goal), cutting, self.factors.ends, ends):
+            for subs, held in zip(dims, factors):
+                for sub, factor in zip(subs, held):
+                    roles[sub] = factor
+            for sub in mesh.sub_axes_in(end.mesh, end.unreduced):
+                roles[sub] = UNREDUCED
+        for sub, role in enumerate(goal):
+            was_unreduced = sub in self.common and start[self.common[sub]] == UNREDUCED
+            if role == UNREDUCED and not (was_unreduced and can_stay_unreduced(source, target)):
+                goal[sub] = FILLED
         self.start, self.goal = state_of(0, start), state_of(self.last, goal)
-        # An atom that the target's frame lacks has no place to go to.
-        goal_of_twin = {a: goal[b] for b, a in self.twins.items()}
-        self.goals = [tuple(goal_of_twin.get(a, FREE) for a in range(len(first))), self.goal.slots][
-            -len(self.frames) :
-        ]
+        # The goal as seen from each side. A sub-axis that the target lacks must end up holding nothing.
+        wanted = {a: goal[b] for b, a in self.common.items()}
+        self.goals = [tuple(wanted.get(a, REPLICATED) for a in range(len(old))), self.goal.roles]
 
-    def slots_in_last_frame(self, state: State) -> Sequence[int]:
-        """What the atoms of the target's frame hold in a state, as far as its own frame has them."""
+    def roles_on_target_mesh(self, state: State) -> Sequence[int]:
+        """The role of each of the target's sub-axes; REPLICATED for those that the state's mesh lacks."""
         if state.side == self.last:
-            return state.slots
-        return [state.slots[self.twins[b]] if b in self.twins else FREE for b in range(len(self.goal.slots))]
+            return state.roles
+        roles = {b: state.roles[a] for b, a in self.common.items()}
+        return [roles.get(b, REPLICATED) for b in range(len(self.goal.roles))]
 
-    def in_last_frame(self, state: State) -> State | None:
-        """The same layout in the target's frame, if it uses only atoms that both frames have."""
-        slots = self.slots_in_last_frame(state)
-        same = len(slots) - slots.count(FREE) == len(state.slots) - state.slots.count(FREE)
-        return state_of(self.last, slots) if same and self.same_ranks else None
+    def on_target_mesh(self, state: State) -> State | None:
+        """The same layout on the target's mesh, if it uses only sub-axes that both meshes have."""
+        roles = self.roles_on_target_mesh(state)
+        same = len(roles) - roles.count(REPLICATED) == len(state.roles) - state.roles.count(REPLICATED)
+        return state_of(self.last, roles) if same and self.same_ranks else None
 
-    def likeness(self, state: State) -> Hashable:
-        """Equal for states that differ only by swapping alike atoms, or places that the goal lacks.
+    def symmetry_key(self, state: State) -> Hashable:
+        """Equal for states with nearly the same costs ahead, so that only the cheapest need be expanded.
 
-        Such states have nearly the same future, so a search need only go on from the cheapest.
+        Each sub-axis is described by kinds, not numbers: its own, that of the sub-axis that wants its
+        factor, and that of the one that holds its goal. A factor that is not interchangeable keeps its
+        number, moved below the other negative values.
         """
-        frame, goal = self.frames[state.side], self.goals[state.side]
-        kinds = frame.kinds
-        holder = dict(zip(state.slots, kinds))
-        owner = dict(zip(goal, kinds))
-        plain = self.places.interchangeable & ~(self.goal.held & ~mask_of(goal))
+        kinds, goal = self.meshes[state.side].kinds, self.goals[state.side]
+        holder, wanter = dict(zip(state.roles, kinds)), dict(zip(goal, kinds))
+        plain = self.factors.interchangeable & ~(self.goal.held & ~mask_of(goal))
         return state.side, *sorted(
-            (kind, slot < 0 and slot, 0)
-            if slot == wanted
+            (kind, role < 0 and role, 0)
+            if role == wanted
             else (
                 kind,
-                slot if slot < 0 else owner.get(slot, -4) if plain >> slot & 1 else -5 - slot,
-                wanted if wanted < 0 else holder.get(wanted, -4),
+                role if role < 0 else wanter.get(role, _NOBODY) if plain >> role & 1 else _NOBODY - 1 - role,
+                wanted if wanted < 0 else holder.get(wanted, _NOBODY),
             )
-            for kind, slot, wanted in zip(kinds, state.slots, goal)
+            for kind, role, wanted in zip(kinds, state.roles, goal)
         )
 
     @property
     def end(self) -> State:
-        """The target itself: the goal, with its new reductions started."""
-        return state_of(self.last, [PENDING if slot == FILLED else slot for slot in self.goal.slots])
+        """The target itself: the goal after its closing `fill`."""
+        return state_of(self.last, [UNREDUCED if role == FILLED else role for role in self.goal.roles])
 
     def ends_in_one_view(self) -> tuple[Layout, Layout]:
         """The source and the target, in shapes as alike as their cuts allow."""
-        if self.places.view(self.start.held, self.goal.held) is None:
+        start, end = self.start, self.end
+        if self.factors.view(start.held, end.held) is None:
             return self.source, self.target
-        return self.layout(self.start, self.goal.held), self.layout(
-            self.end, self.start.held, self.target.reduce
-        )
+        return self.layout(start, end.held), self.layout(end, start.held, self.target.reduce)
 
     def layouts(self, before: State, after: State) -> tuple[Layout, Layout]:
         """Two states as layouts, of one shape unless the problem's own shapes keep them apart."""
         return self.layout(before, after.held), self.layout(after, before.held)
 
     def layout(self, state: State, other: int, reduce: str | None = None) -> Layout:
-        """A state as a layout that a step can join to a state that holds the places `other`."""
-        view = self.places.view(state.held, other)
+        """A state as a layout, in the view for a step from or to a state that holds the factors `other`."""
+        view = self.factors.view(state.held, other)
         assert view is not None
-        frame, slots = self.frames[state.side], state.slots
-        follower = {a: b for dimension in view for a, b in zip(dimension.places, dimension.places[1:])}
-        # Neighbouring atoms that act as one need no boundary between them.
+        sub_axes, roles = self.meshes[state.side].sub_axes, state.roles
+        # Neighbouring sub-axes stay one axis if they hold successive factors, or have the same other role.
+        successor = {a: b for dimension in view for a, b in zip(dimension.factors, dimension.factors[1:])}
         needed = {
-            atom.stride
-            for atom, slot, minor in zip(frame.atoms, slots, slots[1:])
-            if minor != (follower.get(slot) if slot >= 0 else slot)
+            digit.stride
+            for digit, role, minor in zip(sub_axes, roles, roles[1:])
+            if minor != (successor.get(role) if role >= 0 else role)
         }
-        mesh = min(frame.meshes, key=lambda mesh: len(needed - boundaries(mesh)))
-        mesh, _ = factored(mesh, needed)
+        nearest = min(self.meshes[state.side].originals, key=lambda mesh: len(needed - boundaries(mesh)))
+        mesh, _ = factored(nearest, needed)
         axis_at = {stride * size: name for name, (stride, size) in digits_of(mesh).items() if size > 1}
         axes: dict[int, list[str]] = {}
-        for (stride, size), slot in zip(frame.atoms, slots):
+        for (stride, size), role in zip(sub_axes, roles):
             if stride * size in axis_at:
-                axes.setdefault(slot, []).append(axis_at[stride * size])
-        return unchecked_layout(
-            mesh,
-            tuple([dimension.length for dimension in view]),
-            tuple([_axes_of(dimension, axes) for dimension in view]),
-            tuple(axes.get(PENDING, ())),
-            reduce or self.source.reduce,
-            cuts=tuple([dimension.cut for dimension in view]),
-        )
-
-
-def _axes_of(dimension: Dimension, axes: dict[int, list[str]]) -> tuple[str, ...]:
-    return tuple([axis for place in dimension.places for axis in axes.get(place, ())])
+                axes.setdefault(role, []).append(axis_at[stride * size])
+        shape, factors, cuts = zip(*view) if view else ((), (), ())
+        tensor_map = tuple([tuple([axis for f in held for axis in axes.get(f, ())]) for held in factors])
+        unreduced = tuple(axes.get(UNREDUCED, ()))
+        return unchecked_layout(mesh, shape, tensor_map, unreduced, reduce or self.source.reduce, cuts=cuts)

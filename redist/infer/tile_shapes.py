@@ -2,7 +2,7 @@
 
 This follows Rink et al. (arXiv 2112.01075): split, permute, relocate, concat. Tiles only shrink, keep
 their size, and then grow, so none is larger than both ends'. Any factor of any dimension can move,
-which atoms do not allow when a mesh mixes primes.
+which sub-axes do not allow when a mesh mixes primes.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ TERMS, COPIES = -2, -1  # the last two axes of a grid; the others are the tensor
 
 
 def plans_by_tile_shape(source: Layout, target: Layout, domains: Sequence[int]) -> Iterator[list[Step]]:
-    """The lean plan, and one that gathers instead of permuting; none where they do not apply."""
+    """That plan, and one that gathers instead of permuting; none where they do not apply."""
     alike = source.shape == target.shape and source.mesh.size == target.mesh.size
     if not (alike and is_all_even(source) and is_all_even(target) and term_count(target) == 1):
         return
@@ -36,18 +36,17 @@ def plans_by_tile_shape(source: Layout, target: Layout, domains: Sequence[int]) 
         if permutes:
             for prime in sorted(set(prime_factors(surplus))):  # no dimension both has and lacks one prime
                 has, lacks = grid.surplus(goal), goal.surplus(grid)
-                moving = math.gcd(
-                    math.prod(has.values()), math.prod(lacks.values()), prime ** surplus.bit_length()
-                )
+                powers = prime ** surplus.bit_length()
+                moving = math.gcd(math.prod(has.values()), math.prod(lacks.values()), powers)
                 grid.move(Permute, _shares(moving, has), _shares(moving, lacks))
         else:
             grid.move(Concat, grid.surplus(goal), {COPIES: surplus})
         grid.spread(Split, COPIES, goal)
-        yield grid.steps + _ending(grid, target, domains)
+        yield grid.steps + _relocate_and_concat(grid, target, domains)
 
 
-def _ending(grid: _Grid, target: Layout, domains: Sequence[int]) -> list[Step]:
-    """Relocate to the target as it would be with the surplus on its copies, and gather that."""
+def _relocate_and_concat(grid: _Grid, target: Layout, domains: Sequence[int]) -> list[Step]:
+    """Relocate to the target with its copies cut into the grid's surplus blocks, and gather those."""
     tail = _Grid(target)
     surplus = grid.surplus(tail)
     groups = tail.move(Split, {COPIES: math.prod(surplus.values())}, surplus)
@@ -57,7 +56,7 @@ def _ending(grid: _Grid, target: Layout, domains: Sequence[int]) -> list[Step]:
 
 
 def _shares(number: int, room: dict[int, int]) -> dict[int, int]:
-    """As much of a number as fits, as a factor of each axis's room."""
+    """A number dealt out as divisors of each axis's room: 12 among {0: 4, 1: 6} is {0: 4, 1: 3}."""
     shares = {}
     for axis, size in room.items():
         shares[axis] = math.gcd(number, size)
@@ -99,9 +98,8 @@ class _Grid:
         self.ranks = self.ranks.reshape(np.multiply(kept, gained))
         before, self.layout = self.layout, self._as_layout()
         groups = groups.reshape(-1, members)
-        self.steps.append(
-            kind(before, self.layout, groups) if issubclass(kind, Collective) else kind(before, self.layout)
-        )
+        wiring = [groups] if issubclass(kind, Collective) else []
+        self.steps.append(kind(before, self.layout, *wiring))
         return groups
 
     def _as_layout(self) -> Layout:

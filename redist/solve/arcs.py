@@ -1,95 +1,87 @@
-"""Joins two states by the operator that fits, and prices it without listing any device."""
+"""Finds the operator that leads from one state to another, and prices it without listing any device.
+
+The change of roles names the operator; docs/architecture.md has the table. Where no closed form gives
+its price, the arc is left unpriced, at an optimistic estimate.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
-from redist.cost import GroupTraffic, PairTraffic
+from redist.cost import GroupTraffic
 from redist.cost.traffic import group_spreads
-from redist.infer.states import FILLED, FREE, PENDING, State, StateSpace
-from redist.ops import (
-    AllReduce,
-    Collective,
-    Concat,
-    Exchange,
-    Fill,
-    Permute,
-    ReduceScatter,
-    Relocate,
-    Scale,
-    Split,
-    Step,
-    one_dimension_at_a_time,
-)
+from redist.infer import tuning
+from redist.infer.states import FILLED, REPLICATED, UNREDUCED, State, StateSpace
+from redist.ops import AllReduce, Collective, Concat, Exchange, Permute, ReduceScatter, Relocate, Split, Step
 from redist.ops.transfers import round_robin_senders
-from redist.solve import survey
-from redist.solve.bounds import HOPE
+from redist.solve.assembly import closing_steps
 from redist.solve.graph import Arc
+from redist.solve.pairwise import PairwiseEstimate
 from redist.solve.problem import SearchProblem
-from redist.solve.routing import route_traffic, routes
 from redist.solve.senders import balanced_exchange
 from redist.solve.sharing import shared_exchange
+from redist.solve.symmetric import rule_traffic, sender_rules
 
 TARGET = "target"
-_UNNAMED = 6  # the tie-break of an exchange
 
 
 class Arcs:
     def __init__(self, space: StateSpace, problem: SearchProblem) -> None:
         self.space, self.problem, self.cluster, self.ops = space, problem, problem.cluster, problem.ops
         self.levels = len(self.cluster.levels)
-        self.in_runs = one_dimension_at_a_time(self.ops)
-        self._seconds: dict[object, float] = {}
+        self._price = cache(self.cluster.seconds)
+        self._collective_seconds: dict[object, float] = {}
 
     def between(self, before: State, after: State) -> Iterable[Arc | None]:
+        split = partial(self._split, before, after)
         if before.side != after.side:
-            if self.space.in_last_frame(before) == after:
-                return [Arc(before, after, 0.0, partial(self._split, before, after), tie_break=1)]
+            if self.space.on_target_mesh(before) == after:
+                return [Arc(before, after, 0.0, split, tie_break=tuning.TIE_RENAMING)]
             return [self._point_to_point(before, after)]
-        moved = [atom for atom, (old, new) in enumerate(zip(before.slots, after.slots)) if old != new]
+        moved = [sub for sub, (old, new) in enumerate(zip(before.roles, after.roles)) if old != new]
         if not moved:
             return []
         lost, gained = before.held & ~after.held, after.held & ~before.held
-        if before.slots[moved[0]] == PENDING:
+        if before.roles[moved[0]] == UNREDUCED:
             return [self._collective(ReduceScatter if gained else AllReduce, before, after, moved)]
         if gained.bit_count() == len(moved) and not lost:
-            return [Arc(before, after, 0.0, partial(self._split, before, after))]
+            return [Arc(before, after, 0.0, split)]
         named = None
         is_named = lost.bit_count() == len(moved) and gained.bit_count() in (0, len(moved))
-        if is_named and (not self.in_runs or self._is_one_run(before, after)):
+        if is_named and (not self.problem.one_dimension or self._is_one_run(before, after)):
             named = self._collective(Permute if gained else Concat, before, after, moved)
         # Where groups straddle domains, a copy outside a rank's group may be nearer than the one in it.
-        if named and (self.space.frames[before.side].aligned or FREE not in before.slots):
+        if named and (self.space.meshes[before.side].aligned or REPLICATED not in before.roles):
             return [named]
         return [named, self._point_to_point(before, after)]
 
     def to_target(self, state: State) -> Arc | None:
-        """The local steps that end a plan, if no others are needed."""
+        """The arc that ends a plan, if only local steps are left to do."""
         goal = self.space.goal
         if state != goal:
-            if state.side != goal.side or FILLED not in goal.slots:
+            if state.side != goal.side or FILLED not in goal.roles:
                 return None
-            for slot, wanted in zip(state.slots, goal.slots):
-                if slot != wanted and (slot == PENDING or (slot != FREE and wanted != FILLED)):
+            for role, wanted in zip(state.roles, goal.roles):
+                if role != wanted and (role == UNREDUCED or (role != REPLICATED and wanted != FILLED)):
                     return None
-            if not self.space.places.share_a_view(state.held, goal.held):
+            if not self.space.factors.share_a_view(state.held, goal.held):
                 return None
-        return Arc(state, TARGET, 0.0, partial(self._finish, state), tie_break=0)
+        return Arc(state, TARGET, 0.0, partial(closing_steps, self.space, state), tie_break=0)
 
-    def surveyed(self, before: State, after: State) -> float | None:
+    def pairwise_estimate(self, before: State, after: State) -> float | None:
         """A close estimate of a step between two states that has no closed form, where one can be had."""
-        places = self.space.places
-        small = max(frame.mesh.size for frame in self.space.frames) <= survey.MAX_DEVICES
-        if not small or places.uneven_mask or not places.share_a_view(before.held, after.held):
+        factors = self.space.factors
+        small = max(mesh.devices for mesh in self.space.meshes) <= tuning.PAIRWISE_DEVICES
+        if not small or factors.uneven_mask or not factors.share_a_view(before.held, after.held):
             return None
-        if "exchange" not in self.ops and FREE in before.slots:  # a relocate cannot share among copies
+        if "exchange" not in self.ops and REPLICATED in before.roles:  # a relocate cannot share among copies
             return None
-        return self._price(self._survey.traffic(before, after, self.problem.itemsize))
+        return self._price(self._pairwise.traffic(before, after, self.problem.itemsize))
 
     @cached_property
-    def _survey(self) -> survey.Survey:
-        return survey.Survey(self.space, self.cluster.domains)
+    def _pairwise(self) -> PairwiseEstimate:
+        return PairwiseEstimate(self.space, self.cluster.domains)
 
     def shared_among_copies(self, path: Sequence[Arc]) -> list[Arc]:
         """Each long step of a path again, as an exchange that all the copies of its data help with."""
@@ -101,26 +93,27 @@ class Arcs:
             for top in self._levels_worth_sharing(tail, head, arc.seconds):
                 if step := shared_exchange(*self.space.layouts(tail, head), self.cluster, top):
                     seconds = self.problem.seconds([step])
-                    arcs.append(Arc(tail, head, seconds, partial(list, [step]), tie_break=2 * _UNNAMED))
+                    arcs.append(Arc(tail, head, seconds, [step].copy, tie_break=tuning.TIE_SHARED_EXCHANGE))
                     arcs += filter(None, [self.to_target(head)])
-            if arc.seconds:  # a split before a step only throws copies away
+            if arc.seconds:  # start from before any split, which only throws away copies that could send
                 tail = head
         return arcs
 
     def _levels_worth_sharing(self, before: State, after: State, seconds: float) -> list[int]:
-        frame, (bandwidths, latencies, *_) = self.space.frames[before.side], self.cluster.limits
-        if seconds <= 2 * max(latencies) or FREE not in before.slots or FILLED in after.slots:
+        """The levels out to which fetching from more copies could save more than its start-up costs."""
+        mesh, (bandwidths, latencies, *_) = self.space.meshes[before.side], self.cluster.limits
+        if seconds <= tuning.LONG_STEP * max(latencies) or REPLICATED not in before.roles:
             return []
-        if before.slots.count(PENDING) != after.slots.count(PENDING):
+        if FILLED in after.roles or before.roles.count(UNREDUCED) != after.roles.count(UNREDUCED):
             return []
-        if not self.space.places.share_a_view(before.held, after.held):
+        if not self.space.factors.share_a_view(before.held, after.held):
             return []
-        if before.side != after.side or not frame.aligned:
+        if before.side != after.side or not mesh.aligned:
             return list(range(self.levels))
-        # Alike atoms are balanced already, so only links beyond those in use can help.
-        changes = list(zip(frame.levels, before.slots, after.slots))
-        used = max([level for level, old, new in changes if old not in (new, FREE)], default=0)
-        copied = max(level for level, old, _ in changes if old == FREE)
+        # A symmetric rule loads its links evenly already, so only levels beyond those in use can help.
+        changes = list(zip(mesh.levels, before.roles, after.roles))
+        used = max([level for level, old, new in changes if old not in (new, REPLICATED)], default=0)
+        copied = max(level for level, old, _ in changes if old == REPLICATED)
         return [
             top
             for top in range(used + 1, copied + 1)
@@ -128,82 +121,65 @@ class Arcs:
         ]
 
     def _is_one_run(self, before: State, after: State) -> bool:
-        """Whether atoms leave one dimension, and arrive at no more than one, in the same order."""
-        runs = self.space.places.runs(before.held & ~after.held)
+        """Whether sub-axes leave one dimension, and arrive at no more than one, in the same order."""
+        runs = self.space.factors.runs(before.held & ~after.held)
         if len(runs) > 1:
             return False
-        arrivals = tuple([after.slots[before.slots.index(place)] for place in runs[0]])
-        return arrivals[0] == FREE or self.space.places.runs(after.held & ~before.held) == [arrivals]
+        arrivals = tuple([after.roles[before.roles.index(factor)] for factor in runs[0]])
+        return arrivals[0] == REPLICATED or self.space.factors.runs(after.held & ~before.held) == [arrivals]
 
-    def _collective(
-        self, kind: type[Collective], before: State, after: State, atoms: list[int]
-    ) -> Arc | None:
-        message = self.space.places.tile(before.held | after.held)
+    def _collective(self, kind: type[Collective], before: State, after: State, subs: list[int]) -> Arc | None:
+        """A collective along `subs`. One message is what an old and a new tile have in common."""
+        message = self.space.factors.tile(before.held | after.held)
         if kind.op not in self.ops or not message:
             return None
-        frame, key = self.space.frames[before.side], (kind, message, before.side, *atoms)
-        seconds = self._seconds.get(key)
+        mesh, key = self.space.meshes[before.side], (kind, message, before.side, *subs)
+        seconds = self._collective_seconds.get(key)
         if seconds is None:
-            spreads = group_spreads(frame.groups(atoms), self.cluster.domains)
+            spreads = group_spreads(mesh.groups(subs), self.cluster.domains)
             whole = message * (1 if kind is AllReduce else spreads[0][-1]) * self.problem.itemsize
-            seconds = self._seconds[key] = self.cluster.seconds(GroupTraffic(kind.op, whole, spreads))
-        return Arc(
-            before, after, seconds, lambda: [kind(*self.space.layouts(before, after), frame.groups(atoms))]
-        )
+            seconds = self._collective_seconds[key] = self._price(GroupTraffic(kind.op, whole, spreads))
+        layouts = self.space.layouts
+        return Arc(before, after, seconds, lambda: [kind(*layouts(before, after), mesh.groups(subs))])
 
     def _point_to_point(self, before: State, after: State) -> Arc | None:
-        frames, places = self.space.frames, self.space.places
-        frame, exchanges = frames[after.side], "exchange" in self.ops
-        relocates = "relocate" in self.ops and frames[before.side].mesh.size >= frame.mesh.size
-        relocates = relocates and places.same_cut(before.held, after.held)
+        """A relocate if the tiles stay whole and it is as quick, or else an exchange."""
+        meshes, factors = self.space.meshes, self.space.factors
+        mesh, exchanges = meshes[after.side], "exchange" in self.ops
+        relocates = "relocate" in self.ops and meshes[before.side].devices >= mesh.devices
+        relocates = relocates and factors.same_cut(before.held, after.held)
         if not (relocates or exchanges):
             return None
-        compatible = places.tile(before.held | after.held)
-        if not compatible and places.view(before.held, after.held) is None:
+        compatible = factors.tile(before.held | after.held)
+        if not compatible and factors.view(before.held, after.held) is None:
             return None
-        tile_bytes = places.tile(after.held) * self.problem.itemsize
+        tile_bytes = factors.tile(after.held) * self.problem.itemsize
         if before.side != after.side:
-            options, seconds = [], HOPE * self._likely_between_frames(before, after, tile_bytes)
+            rules, seconds = [], tuning.INEXACT_SHARE * self._between_meshes(before, after, tile_bytes)
         else:
-            options = routes(frame, before.slots, after.slots)
-            prices = [self._price(route_traffic(frame, route, tile_bytes, self.levels)) for route in options]
+            rules = sender_rules(mesh, before.roles, after.roles)
+            prices = [self._price(rule_traffic(mesh, rule, tile_bytes, self.levels)) for rule in rules]
             seconds = min(prices)
-            if not (frame.aligned and compatible) or (before.held | after.held) & places.uneven_mask:
-                seconds *= HOPE
+            if not (mesh.aligned and compatible) or (before.held | after.held) & factors.uneven_mask:
+                seconds *= tuning.INEXACT_SHARE
             elif relocates and seconds == prices[0]:
                 return Arc(before, after, seconds, partial(self._relocate, before, after))
             elif exchanges:
-                route = options[prices.index(seconds)]
-                return Arc(
-                    before, after, seconds, partial(self._exchange, before, after, route), tie_break=_UNNAMED
-                )
-        build = partial(self._best_senders, before, after, options, relocates)
-        return Arc(before, after, seconds, build, priced=False, tie_break=5 if relocates else _UNNAMED)
+                by_rule = partial(self._exchange, before, after, rules[prices.index(seconds)])
+                return Arc(before, after, seconds, by_rule, tie_break=tuning.TIE_EXCHANGE)
+        build = partial(self._best_senders, before, after, rules, relocates)
+        tie_break = tuning.TIE_UNPRICED_RELOCATE if relocates else tuning.TIE_EXCHANGE
+        return Arc(before, after, seconds, build, priced=False, tie_break=tie_break)
 
-    def _price(self, traffic: PairTraffic) -> float:
-        seconds = self._seconds.get(traffic)
-        if seconds is None:
-            seconds = self._seconds[traffic] = self.cluster.seconds(traffic)
-        return seconds
-
-    def _likely_between_frames(self, before: State, after: State, tile_bytes: float) -> float:
-        """The tile arrives over the outermost level along which it lay."""
-        levels = self.space.frames[before.side].levels
-        staying = {a for b, a in self.space.twins.items() if before.slots[a] == after.slots[b]}
-        moved = [levels[a] for a, slot in enumerate(before.slots) if slot >= 0 and a not in staying]
+    def _between_meshes(self, before: State, after: State, tile_bytes: float) -> float:
+        """A rough price: the whole new tile arrives over the outermost level on which a factor moves."""
+        levels = self.space.meshes[before.side].levels
+        staying = {a for b, a in self.space.common.items() if before.roles[a] == after.roles[b]}
+        moved = [levels[a] for a, role in enumerate(before.roles) if role >= 0 and a not in staying]
         if not moved:
             return 0.0
         limits = self.cluster.limits
         return limits.latencies[max(moved)] + tile_bytes / limits.bandwidths[max(moved)]
-
-    def _finish(self, state: State) -> list[Step]:
-        space, held, reduce = self.space, self.space.goal.held, self.space.target.reduce
-        steps: list[Step] = []
-        if PENDING in state.slots and space.source.reduce != reduce:
-            steps.append(Scale(space.layout(state, held), space.layout(state, held, reduce)))
-        if FILLED in space.goal.slots:
-            steps.append(Fill(space.layout(state, held, reduce), space.layout(space.end, state.held, reduce)))
-        return steps
 
     def _split(self, before: State, after: State) -> list[Step]:
         return [Split(*self.space.layouts(before, after))]
@@ -211,30 +187,28 @@ class Arcs:
     def _relocate(self, before: State, after: State) -> list[Step]:
         return [Relocate(*self.space.layouts(before, after), domains=self.cluster.domains)]
 
-    def _exchange(self, before: State, after: State, route: list[int]) -> list[Step]:
-        atoms = self.space.frames[after.side].atoms
-        senders = tuple([atoms[leader] for leader, slot in zip(route, before.slots) if slot == FREE])
+    def _exchange(self, before: State, after: State, rule: list[int]) -> list[Step]:
+        digits = self.space.meshes[after.side].sub_axes
+        senders = tuple([digits[leader] for leader, role in zip(rule, before.roles) if role == REPLICATED])
         return [Exchange(*self.space.layouts(before, after), senders)]
 
     def _best_senders(
-        self, before: State, after: State, options: list[list[int]], relocates: bool
+        self, before: State, after: State, rules: list[list[int]], relocates: bool
     ) -> list[Step]:
         """The cheapest way to choose senders, each way priced rank by rank."""
-        has_copies = FREE in before.slots
+        has_copies, domains = REPLICATED in before.roles, self.cluster.domains
         ways: list[Step] = []
         if relocates:
-            relocate = Relocate(*self.space.layouts(before, after), domains=self.cluster.domains)
+            relocate = Relocate(*self.space.layouts(before, after), domains=domains)
             if self.space.same_ranks and not len(relocate.pairs):
                 return self._split(before, after)
             ways.append(relocate)
         if "exchange" in self.ops and (has_copies or not ways):
             old, new = self.space.layouts(before, after)
-            by_turns = Exchange(old, new, round_robin_senders(old, new) if has_copies else ())
-            if self.problem.fixed_sizes and (balanced := balanced_exchange(by_turns, self.cluster.domains)):
+            round_robin = Exchange(old, new, round_robin_senders(old, new) if has_copies else ())
+            if self.problem.fixed_sizes and (balanced := balanced_exchange(round_robin, domains)):
                 ways.append(balanced)
             else:
-                ways += [
-                    step for route in options * has_copies for step in self._exchange(before, after, route)
-                ]
-                ways.append(by_turns)
+                ways += [step for rule in rules * has_copies for step in self._exchange(before, after, rule)]
+                ways.append(round_robin)
         return [min(ways, key=lambda step: self.problem.seconds([step]))] if len(ways) > 1 else ways

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from redist.infer.tuning import TIE_STEP
 from redist.ops import Step
 
 _RESOLUTION = 2**38  # integer cost units in the dearest path that matters
+_TIE_UNITS = 16  # in each point of a tie-break, so that it outweighs the rounding of equal costs
 
 
 @dataclass(slots=True, eq=False)
@@ -21,7 +23,7 @@ class Arc:
     seconds: float
     build: Callable[[], Sequence[Step]]
     priced: bool = True
-    tie_break: int = 4  # at equal cost fewer steps win, and named collectives over exchanges
+    tie_break: int = TIE_STEP
 
 
 class Graph:
@@ -44,14 +46,12 @@ class Graph:
         from ortools.graph.python.min_cost_flow import SimpleMinCostFlow
 
         unit, dear = (scale or 1e-12) / _RESOLUTION, 2 * _RESOLUTION
-        costs = [
-            16 * arc.tie_break + (int(min(arc.seconds / unit, dear)) if arc.priced or estimates else dear)
-            for arc in self.arcs
-        ]
+        costs = [int(min(arc.seconds / unit, dear)) if arc.priced or estimates else dear for arc in self.arcs]
+        ties = _TIE_UNITS * np.array([arc.tie_break for arc in self.arcs], np.int64)
         ends = np.array(self._ends, np.int32)
         flow = SimpleMinCostFlow()
         numbers = flow.add_arcs_with_capacity_and_unit_cost(
-            ends[::2], ends[1::2], np.ones(len(costs), np.int64), np.array(costs, np.int64)
+            ends[::2], ends[1::2], np.ones(len(costs), np.int64), ties + costs
         )
         flow.set_node_supply(0, 1)
         flow.set_node_supply(1, -1)

@@ -25,10 +25,10 @@ def cheapest_steps(problem: SearchProblem, limit: int | str | None) -> tuple[lis
     asked = math.inf if limit is None else ends if limit == "auto" else int(limit) / problem.itemsize
     allowed: float = max(asked * (1 + 1e-12), ends)
     found = _local_steps(problem) or _search(problem, allowed)
-    stride = 2
+    growth = 2
     while found.steps is None and found.refused < math.inf:
         if not found.complete:  # such a search is dear to repeat, so the limit rises ever faster
-            allowed, stride = min(allowed * stride, math.prod(source.shape)), stride**2
+            allowed, growth = min(allowed * growth, math.prod(source.shape)), growth**2
         allowed = max(allowed, found.refused)
         found = _search(problem, allowed)
     if found.steps is None:
@@ -48,33 +48,23 @@ def _search(problem: SearchProblem, allowed: float) -> SearchResult:
     moves_ranks = rank_order(source.mesh) != rank_order(target.mesh) and source.mesh.size == target.mesh.size
     if moves_ranks and "relocate" in ops and "exchange" not in ops:
         # The plan on the source's own ranks is far easier to find, and one relocate ends it.
-        at_home = with_mesh(target, regrouped(source.mesh, target.mesh.names, target.mesh.sizes))
-        steps = Search(replace(problem, target=at_home), allowed).run().steps
+        unmoved = with_mesh(target, regrouped(source.mesh, target.mesh.names, target.mesh.sizes))
+        steps = Search(replace(problem, target=unmoved), allowed).run().steps
         if steps is not None:
-            known.append([*steps, Relocate(at_home, target, domains=problem.cluster.domains)])
+            known.append([*steps, Relocate(unmoved, target, domains=problem.cluster.domains)])
     return Search(problem, allowed).run(known)
 
 
 def _local_steps(problem: SearchProblem) -> SearchResult | None:
-    """No traffic at all, where uneven cuts or unlike meshes agree in a way that atoms cannot show."""
+    """A plan with no traffic, where uneven cuts or unlike meshes agree in a way that states cannot show."""
     source, target = problem.source, problem.target
     strides = boundaries(source.mesh) | boundaries(target.mesh)
-    if (
-        is_all_even(source)
-        and is_all_even(target)
-        and rank_order(source.mesh) == rank_order(target.mesh)
-        and is_chain(strides)
-    ):
+    one_mesh = rank_order(source.mesh) == rank_order(target.mesh) and is_chain(strides)
+    if one_mesh and is_all_even(source) and is_all_even(target):
         return None
-    kind = (
-        Fill
-        if term_count(target) > term_count(source)
-        else Split
-        if source.shape == target.shape
-        else Reshape
-    )
-    options: list[list[Step]] = [[], [kind(source, target)]]
-    for steps in options:
+    kind = Split if source.shape == target.shape else Reshape
+    step: Step = Fill(source, target) if term_count(target) > term_count(source) else kind(source, target)
+    for steps in ([], [step]):
         with suppress(WrongPlanError):
             verify_steps(source, target, steps, problem.dtype)
             return SearchResult(steps, True, math.inf)

@@ -10,24 +10,20 @@ from typing import NamedTuple
 from redist.base.dtypes import ITEMSIZE
 from redist.cost import Cluster, CostModel, load_cluster, step_seconds, step_traffic
 from redist.layout import Layout
-from redist.ops import Step
+from redist.ops import Step, one_dimension_at_a_time
 
 
 @dataclass(frozen=True)
 class SearchProblem:
-    """A problem of real sizes.
-
-    Stand-ins for dynamic sizes are priced as if `weight` times as large, and have no `fixed_sizes`:
-    their steps may not list boxes.
-    """
+    """A problem of real sizes, with its cost model and the operators allowed."""
 
     source: Layout
     target: Layout
     dtype: str
     model: CostModel
     ops: Collection[str]
-    weight: float = 1.0
-    fixed_sizes: bool = True
+    weight: float = 1.0  # the sizes that stand in for dynamic ones are priced as this many times larger
+    fixed_sizes: bool = True  # if not, steps must hold for any size, so they may not list boxes
 
     @cached_property
     def cluster(self) -> Cluster:
@@ -37,6 +33,10 @@ class SearchProblem:
     @cached_property
     def itemsize(self) -> float:
         return ITEMSIZE[self.dtype] * self.weight
+
+    @cached_property
+    def one_dimension(self) -> bool:
+        return one_dimension_at_a_time(self.ops)
 
     def seconds(self, steps: Sequence[Step]) -> float:
         cluster = self.cluster
@@ -48,4 +48,4 @@ class SearchProblem:
 class SearchResult(NamedTuple):
     steps: list[Step] | None
     complete: bool  # no candidate was left untried for lack of work
-    refused: float  # the smallest tile that was over the limit
+    refused: float  # the elements of the smallest tile that was over the limit

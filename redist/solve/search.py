@@ -1,9 +1,9 @@
-"""Grows the candidate graph inside the cost of the best plan so far, which the solver keeps lowering.
+"""Grows a graph of candidate steps, best first, in which OR-Tools chooses the path.
 
-The greedy plan is the first path. States are expanded in order of their likely total cost, and an
-arc is kept only if some plan through it could beat the bound. The search records no route: whenever
-the target can be reached within the bound, OR-Tools is asked for the cheapest path, and its answer
-is the new bound and, in the end, the plan.
+`bound` is always the cost of the best plan so far, at first a seed's. States are expanded in order of
+their estimated total cost, and an arc is kept only if its cost and its head's lower bound leave room
+to beat `bound`. The search knows what each state costs to reach, but not by which arcs: when the target
+comes within the bound, the solver finds the cheapest path, which is the new bound and at last the plan.
 """
 
 from __future__ import annotations
@@ -13,33 +13,30 @@ import itertools
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cache
 from typing import NamedTuple
 
+from redist.infer import tuning
 from redist.infer.greedy import greedy_steps
 from redist.infer.proposals import Proposals, every_state
-from redist.infer.states import PENDING, State, StateSpace
+from redist.infer.states import UNREDUCED, State, StateSpace
 from redist.layout import largest_tile
 from redist.layout.overlap import overlap_between
-from redist.ops import Step, one_dimension_at_a_time
+from redist.ops import Step
 from redist.solve.arcs import TARGET, Arcs
-from redist.solve.assembly import joined_steps
-from redist.solve.bounds import HOPE, Bounds, Outlook
+from redist.solve.assembly import assembled_steps
+from redist.solve.bounds import Bounds
 from redist.solve.graph import Arc, Graph
 from redist.solve.problem import SearchProblem, SearchResult
 from redist.solve.seeds import last_resort, seeds
 
-# Work is counted in proposals, never in seconds, which would make ranks disagree.
-WORK_LIMIT = 5_500
-EXHAUSTIVE_DEVICES = 8
-_PRICING_WORK = 80  # pricing one step rank by rank, on a small mesh
 _SLACK = 1 + 1e-9  # lets equally cheap plans through, so that the solver can prefer the simpler
 
 
-class _Waiting(NamedTuple):
-    """A state to expand or, if it lies behind an estimated `arc`, that arc to price first."""
+class _Entry(NamedTuple):
+    """A state to expand or, if it lies behind an unpriced `arc`, that arc to refine first."""
 
-    likely: float
+    estimate: float
     order: int
     spent: float
     state: State
@@ -57,21 +54,21 @@ class Search:
         self.bound = self.refused = math.inf
 
         devices = max(problem.source.mesh.size, problem.target.mesh.size)
-        self.own_prices = problem.model is not problem.cluster
-        self.rate = _units_per_second(problem) if self.own_prices else 1.0
-        self.exhaustive = (
-            devices <= EXHAUSTIVE_DEVICES and self.space.same_order and "exchange" not in problem.ops
-        )
-        self.merges_alike = not (self.exhaustive or self.own_prices or one_dimension_at_a_time(problem.ops))
-        self.work, self.pricing_work = 0, _PRICING_WORK + devices // 8 + _reshaped_runs(self.space) // 100
-        # Without an exchange, plans are longer and take more finding.
-        self.work_limit = WORK_LIMIT * (40 if self.exhaustive else 1 if "exchange" in problem.ops else 2)
+        self.cost_function = problem.model is not problem.cluster
+        self.rate = _units_per_second(problem) if self.cost_function else 1.0
+        exchanges, small = "exchange" in problem.ops, devices <= tuning.EXHAUSTIVE_DEVICES
+        self.exhaustive = small and self.space.same_order and not exchanges
+        self.uses_symmetry = not (self.exhaustive or self.cost_function or problem.one_dimension)
+        tables = devices // tuning.DEVICES_PER_WORK + _intervals(self.space) // tuning.INTERVALS_PER_WORK
+        self.work, self.pricing_work = 0, tuning.PRICING_WORK + tables
+        times = tuning.WORK_WHEN_EXHAUSTIVE if self.exhaustive else tuning.WORK_WITHOUT_EXCHANGE
+        self.work_limit = tuning.WORK_LIMIT * (1 if exchanges else times)
 
-        self.least_step = 0.0 if self.own_prices else min(problem.cluster.limits.latencies)
-        self.reached: dict[State, float] = {}
-        self.expanded: dict[Hashable, float] = {}
-        self.outlooks: dict[State, Outlook] = {}
-        self.frontier: list[_Waiting] = []
+        self.least_step = 0.0 if self.cost_function else min(problem.cluster.limits.latencies)
+        self.reached: dict[State, float] = {}  # the least cost so far from the source
+        self.expanded: dict[Hashable, float] = {}  # by symmetry key, the cost when last expanded
+        self.remaining = cache(self.bounds.remaining)
+        self.frontier: list[_Entry] = []
         self.order = itertools.count()
 
     def run(self, known: Iterable[list[Step]] = ()) -> SearchResult:
@@ -82,25 +79,24 @@ class Search:
             if not self._is_promising(state, spent + (arc.seconds if arc else 0)):
                 continue
             if arc:
-                self._examine(arc, state)
+                self._refine(arc, state)
                 self._reach(state, spent + arc.seconds)
             elif spent <= self.reached[state]:
-                likeness = self.space.likeness(state) if self.merges_alike else state
-                if spent < self.expanded.get(likeness, math.inf):
-                    self.expanded[likeness] = spent
+                key = self.space.symmetry_key(state) if self.uses_symmetry else state
+                if spent < self.expanded.get(key, math.inf):
+                    self.expanded[key] = spent
                     self._expand(state, spent)
-        complete = not any(self._is_promising(waiting.state, waiting.spent) for waiting in self.frontier)
+        complete = not any(self._is_promising(entry.state, entry.spent) for entry in self.frontier)
         if self.path is None or not complete:
             self._add_plans(last_resort(self.problem))
         if self.path is None:
             return SearchResult(None, complete, self.refused)
-        if shared := [] if self.own_prices else self.arcs.shared_among_copies(self.path):
+        if shared := [] if self.cost_function else self.arcs.shared_among_copies(self.path):
             self.graph.add(*shared)
             self._solve(self.bound)
         steps = [step for arc in self.path for step in arc.build()]
-        return SearchResult(
-            joined_steps(self.problem.source, self.problem.target, steps), complete, self.refused
-        )
+        steps = assembled_steps(self.problem.source, self.problem.target, steps)
+        return SearchResult(steps, complete, self.refused)
 
     def _add_plans(self, plans: Iterable[list[Step]]) -> None:
         """Add each plan that is allowed as an arc of its own."""
@@ -111,42 +107,43 @@ class Search:
             if largest > self.tile_limit:
                 self.refused = min(self.refused, largest)
             else:
-                seconds, tie_break = self.problem.seconds(steps), 4 * len(steps) + 1
-                self.graph.add(
-                    Arc(self.space.start, TARGET, seconds, partial(list, steps), tie_break=tie_break)
-                )
+                seconds = self.problem.seconds(steps)
+                tie_break = tuning.TIE_STEP * len(steps) + 1  # the search's own path of as many steps wins
+                self.graph.add(Arc(self.space.start, TARGET, seconds, steps.copy, tie_break=tie_break))
                 self._solve(seconds)
 
     def _expand(self, state: State, spent: float) -> None:
         proposals = Proposals(self.space, state).states(self.problem.ops)
-        pending = state.slots.count(PENDING)
+        unreduced = state.roles.count(UNREDUCED)
         if self.exhaustive:
             proposals = itertools.chain(proposals, every_state(self.space, state))
         for after in dict.fromkeys(filter(None, proposals)):
             self.work += 1
-            tile = self.space.places.tile(after.held)
+            tile = self.space.factors.tile(after.held)
             if tile > self.tile_limit:
                 self.refused = min(self.refused, tile)
                 continue
             # Any step but a split takes at least a start-up, which spares pricing many of them.
-            only_splits = after.held & state.held == state.held and after.slots.count(PENDING) == pending
+            only_splits = after.held & state.held == state.held and after.roles.count(UNREDUCED) == unreduced
             least = spent if only_splits or not self.bounds.exact else spent + self.least_step
             if tile and least <= self.reached.get(after, math.inf) and self._is_promising(after, least):
                 for arc in filter(None, self.arcs.between(state, after)):
                     self._offer(arc, after, spent)
 
     def _offer(self, arc: Arc, after: State, spent: float) -> None:
-        likely = arc.seconds / HOPE * self.rate
-        if self.own_prices:
+        """Keep an arc that could beat the bound. If it is unpriced, its head waits until it is refined."""
+        estimate = arc.seconds / tuning.INEXACT_SHARE * self.rate
+        if self.cost_function:  # the cluster's price says nothing sure of the user's
             arc.seconds, arc.priced = 0.0, False
         if self._is_promising(after, spent + arc.seconds):
             self.graph.add(arc)
             if arc.priced:
                 self._reach(after, spent + arc.seconds)
             else:
-                self._queue(after, spent, arc, likely)
+                self._queue(after, spent, arc, estimate)
 
     def _reach(self, state: State, spent: float) -> None:
+        """Note a cheaper way to a state: queue it or, if a plan can end there, ask the solver."""
         if spent >= self.reached.get(state, math.inf):
             return
         first_visit = state not in self.reached
@@ -156,45 +153,36 @@ class Search:
             self._queue(state, spent)
             return
         if first_visit:
-            last.priced = not self.own_prices
+            last.priced = not self.cost_function
             self.graph.add(last)
         if spent <= self.bound * _SLACK:
             self._solve(spent)
 
-    def _queue(self, state: State, spent: float, arc: Arc | None = None, arc_likely: float = 0.0) -> None:
-        likely = spent + arc_likely + self._outlook(state).likely * self.rate
-        heapq.heappush(self.frontier, _Waiting(likely, next(self.order), spent, state, arc))
-
-    def _outlook(self, state: State) -> Outlook:
-        outlook = self.outlooks.get(state)
-        if outlook is None:
-            outlook = self.outlooks[state] = self.bounds.outlook(state)
-        return outlook
+    def _queue(self, state: State, spent: float, arc: Arc | None = None, arc_estimate: float = 0.0) -> None:
+        estimate = spent + arc_estimate + self.remaining(state).estimate * self.rate
+        heapq.heappush(self.frontier, _Entry(estimate, next(self.order), spent, state, arc))
 
     def _is_promising(self, state: State, spent: float) -> bool:
-        return spent + (0 if self.own_prices else self._outlook(state).least) <= self.bound * _SLACK
+        return spent + (0 if self.cost_function else self.remaining(state).lower_bound) <= self.bound * _SLACK
 
-    def _examine(self, arc: Arc, head: State) -> None:
-        """Give an estimated arc a closer price, or else its true one."""
+    def _refine(self, arc: Arc, head: State) -> None:
+        """Give an unpriced arc its pairwise estimate if it can have one, or else its true price."""
         assert isinstance(arc.tail, State)
-        seconds = None if arc.priced or self.own_prices else self.arcs.surveyed(arc.tail, head)
+        seconds = None if arc.priced or self.cost_function else self.arcs.pairwise_estimate(arc.tail, head)
         if seconds is None:
             self._price(arc)
         else:
             arc.seconds = seconds
-            self.work += self.pricing_work // 8
+            self.work += self.pricing_work // tuning.QUICK_PRICING
 
     def _price(self, arc: Arc) -> None:
         if not arc.priced:
             steps = arc.build()
             arc.seconds, arc.priced, arc.build = self.problem.seconds(steps), True, lambda: steps
-            self.work += self.pricing_work // (8 if self.own_prices else 1)
+            self.work += self.pricing_work // (tuning.QUICK_PRICING if self.cost_function else 1)
 
     def _solve(self, scale: float) -> None:
-        """Let OR-Tools choose, and price the estimated arcs that it picks, until it picks none.
-
-        `scale` is about the cost of some path.
-        """
+        """Let OR-Tools choose until its path has no unpriced arc. `scale` is about the cost of some path."""
         while True:
             path = self.graph.cheapest_path(scale, estimates=self.work < self.work_limit)
             if all(arc.priced for arc in path):
@@ -206,12 +194,13 @@ class Search:
 
 
 def _units_per_second(problem: SearchProblem) -> float:
-    """About how many of a cost function's units go to a second, on the low side. It only orders the work."""
+    """About how many of a cost function's units go to a second, by the greedy plan. It only orders work."""
     steps = greedy_steps(problem.source, problem.target)
-    return problem.seconds(steps) / (replace(problem, model=problem.cluster).seconds(steps) or 1) / 2
+    seconds = replace(problem, model=problem.cluster).seconds(steps) or 1
+    return problem.seconds(steps) / seconds * tuning.COST_FUNCTION_SHARE
 
 
-def _reshaped_runs(space: StateSpace) -> int:
+def _intervals(space: StateSpace) -> int:
     """The intervals in the tables of a step that changes shape, which its pricing takes time for."""
     if space.source.shape == space.target.shape:
         return 0

@@ -21,6 +21,6 @@ def seeds(problem: SearchProblem, space: StateSpace) -> Iterator[list[Step]]:
 
 
 def last_resort(problem: SearchProblem) -> Iterator[list[Step]]:
-    """A plan that holds no tile larger than the ends', but is slow to price."""
+    """One direct exchange: it holds no tile larger than the ends', but is slow to price."""
     if "exchange" in problem.ops:
         yield greedy_steps(problem.source, problem.target, exchange=True)

@@ -13,44 +13,37 @@ import numpy as np
 from redist.cost import PairTraffic
 from redist.cost.traffic import level_between
 from redist.infer.spans import Dimension
-from redist.infer.states import FREE, PENDING, State, StateSpace
+from redist.infer.states import REPLICATED, UNREDUCED, State, StateSpace
 from redist.layout import rank_array
 
-MAX_DEVICES = 128
 
-
-class Survey:
+class PairwiseEstimate:
     def __init__(self, space: StateSpace, domains: tuple[int, ...]) -> None:
         self.space, self.levels = space, len(domains) + 1
-        ranks = [rank_array(frame.mesh) for frame in space.frames]
-        # The level between an old and a new position of each pair of frames; -1 within one rank.
+        ranks = [rank_array(mesh.originals[0]) for mesh in space.meshes]
+        # The level between an old and a new position for each pair of meshes; -1 within one rank.
         self.level = [
             [level_between(old[:, None], new, domains) - (old[:, None] == new) for new in ranks]
             for old in ranks
         ]
-        self.coordinates = [
-            np.array(
-                [np.arange(frame.mesh.size) // stride % size for stride, size in frame.atoms], np.int64
-            ).reshape(-1, frame.mesh.size)
-            for frame in space.frames
-        ]
+        digits = [np.array(mesh.sub_axes, np.int64).reshape(-1, 2) for mesh in space.meshes]
+        self.coordinates = [np.arange(len(r)) // d[:, :1] % d[:, 1:] for r, d in zip(ranks, digits)]
 
     def traffic(self, before: State, after: State, itemsize: float) -> PairTraffic:
         """Each piece comes from the nearest copies, in equal shares. The states must share a view."""
-        places = self.space.places
-        old_view, new_view = places.view(before.held, after.held), places.view(after.held, before.held)
+        factors = self.space.factors
+        old_view, new_view = factors.view(before.held, after.held), factors.view(after.held, before.held)
         assert old_view is not None and new_view is not None
         old_blocks, old_counts = self._blocks(before, old_view)
         new_blocks, new_counts = self._blocks(after, new_view)
-        copies = math.prod(
-            n for n, slot in zip(self.space.frames[before.side].sizes, before.slots) if slot == FREE
-        )
+        sizes = self.space.meshes[before.side].sizes
+        copies = math.prod(size for size, role in zip(sizes, before.roles) if role == REPLICATED)
         holders = np.lexsort(old_blocks).reshape(-1, copies)
 
         old_blocks, new_blocks = old_blocks[:, holders[:, 0], None], new_blocks[:, None, :]
         low = np.maximum(old_blocks * new_counts, new_blocks * old_counts)
         high = np.minimum((old_blocks + 1) * new_counts, (new_blocks + 1) * old_counts)
-        nbytes = (np.maximum(high - low, 0) / old_counts).prod(0) * (places.tile(after.held) * itemsize)
+        nbytes = (np.maximum(high - low, 0) / old_counts).prod(0) * (factors.tile(after.held) * itemsize)
 
         level = self.level[before.side][after.side][holders]
         nearest = level.min(1)
@@ -66,14 +59,14 @@ class Survey:
 
     def _blocks(self, state: State, view: list[Dimension]) -> tuple[np.ndarray, np.ndarray]:
         """Each position's block in each dimension, and the block counts. Terms are one more dimension."""
-        sizes = self.space.frames[state.side].sizes
-        cutting = [[state.slots.index(place) for place in dimension.places] for dimension in view]
-        cutting.append([atom for atom, slot in enumerate(state.slots) if slot == PENDING])
+        sizes = self.space.meshes[state.side].sizes
+        cutting = [[state.roles.index(factor) for factor in dimension.factors] for dimension in view]
+        cutting.append([sub for sub, role in enumerate(state.roles) if role == UNREDUCED])
         weights, counts = np.zeros((len(cutting), len(sizes)), np.int64), []
-        for dim, atoms in enumerate(cutting):
+        for dim, sub_axes in enumerate(cutting):
             count = 1
-            for atom in reversed(atoms):
-                weights[dim, atom] = count
-                count *= sizes[atom]
+            for sub in reversed(sub_axes):
+                weights[dim, sub] = count
+                count *= sizes[sub]
             counts.append(count)
         return weights @ self.coordinates[state.side], np.array(counts)[:, None, None]
