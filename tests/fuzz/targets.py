@@ -10,7 +10,7 @@ from redist.base.text import parse_size
 from redist.cost import load_cluster
 from redist.cost.profiles import cluster_from_dict, cluster_to_dict
 from redist.errors import RedistError
-from redist.layout.notation import parse_mesh, parse_shape
+from redist.layout.notation import mesh_text, parse_mesh, parse_shape
 from redist.mindspore import read_strategy_file
 from redist.model import ModelPlan, read_model
 from redist.plans.problems import problem_from_dict, problem_to_dict
@@ -45,8 +45,8 @@ def check_survives(value, save, load):
 
 def notation(data):
     text = data.decode(errors="surrogateescape")
-    read = parse_mesh if text.startswith("dp=") else Layout.parse
-    check_survives(read(text), str, read)
+    write, read = (mesh_text, parse_mesh) if text.startswith("dp=") else (str, Layout.parse)
+    check_survives(read(text), write, read)
 
 
 def sizes(data):
