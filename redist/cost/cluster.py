@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache, reduce
 from typing import Any, NamedTuple
 
@@ -45,6 +45,9 @@ class Cluster:
     algorithm: str = "hierarchical"  # of gathers and reductions
     tree: float = 0.0  # the efficiency of all-reduce by a tree; 0 where there is none
     efficiency: Efficiency = Efficiency()  # noqa: RUF009 - a tuple is immutable
+    # One device's rates, for choosing shardings. No plan depends on them, so none saves or compares them.
+    flops: float = field(default=5e14, compare=False)
+    memory_bandwidth: float = field(default=2e12, compare=False)
 
     def __hash__(self) -> int:
         return self._hash
@@ -53,11 +56,11 @@ class Cluster:
         return Cluster, self._values()  # without the hash, which differs from process to process
 
     def _values(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, field.name) for field in fields(self))
+        return tuple(getattr(self, entry.name) for entry in fields(self))
 
     @cached_property
     def _hash(self) -> int:
-        return hash(self._values())
+        return hash(tuple(getattr(self, entry.name) for entry in fields(self) if entry.compare))
 
     @cached_property
     def domains(self) -> tuple[int, ...]:

@@ -22,11 +22,14 @@ _SECONDS = (0.0, 1.0, "seconds from 0 to 1 (write 10 us as 10e-6)")
 RANGES = {
     "bandwidth": (1e4, 1e18, "bytes a second from 1e4 to 1e18 (write 400 GB/s as 400e9)"),
     "latency": _SECONDS,
+    "flops": (1e6, 1e21, "operations a second from 1e6 to 1e21 (write 989 TFLOP/s as 989e12)"),
+    "memory_bandwidth": (1e6, 1e18, "bytes a second from 1e6 to 1e18 (write 2 TB/s as 2e12)"),
     "per_peer": _SECONDS,
     "bulk_factor": (1.0, 1e4, "a factor from 1 to 10000"),
     **dict.fromkeys(("peer_share", "in_switch", "eager_share", "tree", *Efficiency._fields), _SHARE),
 }
 
+_RATES = ("flops", "memory_bandwidth")
 _LEVEL_KEYS = tuple(Level.__dataclass_fields__)
 _shipped: dict[str, Cluster] = {}
 
@@ -63,7 +66,7 @@ def cluster_from_dict(record: Any) -> Cluster:
             f"the profile has format {shown(record['format'])}, and this redist reads up to {FORMAT}; "
             "upgrade redist"
         )
-    check_keys(record, ("name", "levels"), ("format", "algorithm", "tree", "efficiency"))
+    check_keys(record, ("name", "levels"), ("format", "algorithm", "tree", "efficiency", *_RATES))
     with located("efficiency"):
         check_keys(record.get("efficiency", {}), (), Efficiency._fields)
         efficiency = Efficiency(**_figures(record.get("efficiency", {})))
@@ -73,6 +76,7 @@ def cluster_from_dict(record: Any) -> Cluster:
         one_of("algorithm", record.get("algorithm", Cluster.algorithm), ALGORITHMS),
         _figure("tree", record["tree"]) if "tree" in record else 0.0,
         efficiency,
+        **{key: _figure(key, record[key]) for key in _RATES if key in record},
     )
     if not cluster.tree and any(level.in_switch for level in cluster.levels):
         raise RedistError(
