@@ -11,7 +11,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from functools import cache
 
 from redist.cost.traffic import group_spreads
 from redist.infer.tuning import FEW_SUB_AXES
@@ -65,16 +64,19 @@ class FactoredMesh:
         # Swapping two sub-axes of one kind changes no price. Kinds count from 1.
         traits = list(zip(self.levels, self.sizes) if self.aligned else sub_axes)
         self.kinds = [1 + traits.index(trait) for trait in traits]
-        self.subsets = cache(self._subsets)
+        self._subsets: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
 
-    def _subsets(self, *sub_axes: int) -> list[tuple[int, ...]]:
+    def subsets(self, *sub_axes: int) -> list[tuple[int, ...]]:
         """One subset for each count of each kind, empty last: a, b alike and c give abc, ab, ac, a, c, ()."""
+        if sub_axes in self._subsets:
+            return self._subsets[sub_axes]
         kinds: dict[object, tuple[int, ...]] = {}
         for sub in sub_axes:
             kind = self.kinds[sub] if len(self.sizes) <= FEW_SUB_AXES else (self.levels[sub], self.sizes[sub])
             kinds[kind] = (*kinds.get(kind, ()), sub)
         prefixes = [[same[:count] for count in range(len(same), -1, -1)] for same in kinds.values()]
-        return [sum(choice, ()) for choice in itertools.product(*prefixes)]
+        self._subsets[sub_axes] = [sum(choice, ()) for choice in itertools.product(*prefixes)]
+        return self._subsets[sub_axes]
 
     def sub_axes_in(self, mesh: Mesh, axes: Sequence[str]) -> list[int]:
         """The numbers of the sub-axes that make up some axes of an original, major first."""

@@ -44,7 +44,8 @@ class Factors:
         self.uneven_mask = sum(span.mask for span in self.uneven)
         # Factors that can be held in any company, so that one does as well as another of its size.
         self.interchangeable = ~self.uneven_mask & sum(1 << f for f, c in enumerate(self.conflicts) if not c)
-        self.tile, self.runs = cache(self._tile), cache(self._runs)
+        self._tiles: dict[int, int] = {}
+        self._runs: dict[int, list[tuple[int, ...]]] = {}
         self._views = [(span.mask, cache(span.view)) for span in self.spans]
 
     def _new_factor(self, span: EvenSpan | UnevenSpan, size: int) -> int:
@@ -122,8 +123,10 @@ class Factors:
                     lacking[prime] -= 1
                 above *= prime
 
-    def _tile(self, mask: int) -> int:
+    def tile(self, mask: int) -> int:
         """The elements of the largest tile when some factors are held; 0 if they cannot all be."""
+        if mask in self._tiles:
+            return self._tiles[mask]
         tile, rest = self.elements, mask & ~self.uneven_mask
         for span in self.uneven:
             tile = tile // span.largest[0] * span.largest.get(mask & span.mask, 0)
@@ -131,6 +134,7 @@ class Factors:
             factor = rest.bit_length() - 1
             rest ^= 1 << factor
             tile = 0 if self.conflicts[factor] & mask else tile // self.sizes[factor]
+        self._tiles[mask] = tile
         return tile
 
     def view(self, mask: int, other: int) -> list[Dimension] | None:
@@ -154,6 +158,8 @@ class Factors:
             for span in self.spans
         )
 
-    def _runs(self, mask: int) -> list[tuple[int, ...]]:
+    def runs(self, mask: int) -> list[tuple[int, ...]]:
         """The factors of a mask as runs of successive ones, each of which can cut one dimension of a view."""
-        return [run for span in self.spans for run in span.runs(mask & span.mask)]
+        if mask not in self._runs:
+            self._runs[mask] = [run for span in self.spans for run in span.runs(mask & span.mask)]
+        return self._runs[mask]

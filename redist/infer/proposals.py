@@ -96,10 +96,12 @@ class Proposals:
 
     def _moved(self, movers: Sequence[int], pools: Iterable[Sequence[int]]) -> Iterator[State | None]:
         """For each pool, the movers on factors that are not held now: their own goals, or else the pool's."""
-        roles = list(self.roles)
+        roles, rest = list(self.roles), []
         for sub in movers:
-            roles[sub] = self.goal[sub] if self.goal[sub] in self.available else REPLICATED
-        rest = [sub for sub in movers if roles[sub] == REPLICATED]
+            roles[sub] = self.goal[sub]
+            if roles[sub] not in self.available:
+                roles[sub] = REPLICATED
+                rest.append(sub)
         for pool in pools if rest else [()]:
             yield self._assigned(self.state.side, roles, rest, pool)
 
@@ -218,7 +220,10 @@ class Proposals:
 
 
 def _without(roles: Sequence[int], sub_axes: Sequence[int]) -> list[int]:
-    return [REPLICATED if sub in sub_axes else role for sub, role in enumerate(roles)]
+    changed = list(roles)
+    for sub in sub_axes:
+        changed[sub] = REPLICATED
+    return changed
 
 
 def every_state(space: StateSpace, state: State) -> Iterator[State]:

@@ -34,9 +34,9 @@ class Arcs:
         self._collective_seconds: dict[object, float] = {}
 
     def between(self, before: State, after: State) -> Iterable[Arc | None]:
-        split = partial(self._split, before, after)
         if before.side != after.side:
             if self.space.on_target_mesh(before) == after:
+                split = partial(self._split, before, after)
                 return [Arc(before, after, 0.0, split, tie_break=tuning.TIE_RENAMING)]
             return [self._point_to_point(before, after)]
         moved = [sub for sub, (old, new) in enumerate(zip(before.roles, after.roles)) if old != new]
@@ -46,7 +46,7 @@ class Arcs:
         if before.roles[moved[0]] == UNREDUCED:
             return [self._collective(ReduceScatter if gained else AllReduce, before, after, moved)]
         if gained.bit_count() == len(moved) and not lost:
-            return [Arc(before, after, 0.0, split)]
+            return [Arc(before, after, 0.0, partial(self._split, before, after))]
         named = None
         is_named = lost.bit_count() == len(moved) and gained.bit_count() in (0, len(moved))
         if is_named and (not self.problem.one_dimension or self._is_one_run(before, after)):
