@@ -12,7 +12,7 @@ EXHAUSTIVE_DEVICES = 8  # at most three sub-axes, so that every move of each can
 FEW_SUB_AXES = 4  # up to here, there is time to try one by one the sub-axes that straddle domains
 PAIRWISE_DEVICES = 128  # a table of all pairs of ranks grows as the square of this
 
-# Where a closed form is inexact, this share of it serves as a lower bound. More prunes good plans.
+# Where a closed form is inexact, this share of it serves as a lower bound. At 1, good plans are pruned.
 INEXACT_SHARE = 0.6
 # These three only order the search: they raise a lower bound to an estimate, in shares of its wire time.
 INEXACT_MARGIN = 0.3  # without closed forms, plans lie well above the bound
