@@ -108,3 +108,32 @@ def test_bad_sizes_are_reported(sizes, message):
 def test_an_unbound_plan_cannot_run():
     with pytest.raises(RedistError, match="bind the plan"):
         redist.plan(*parse("dp, tp of (b, s)", "dp, _ of (b, s)")).program(0)
+
+
+def saved(shape, source, steps, **more):
+    def layout(tensor_map, **options):
+        return {"arrangement": [2], "axes": ["x"], "tensor_map": tensor_map} | options
+
+    steps = [{"op": op, "result": layout(tensor_map, shape=new)} for op, tensor_map, new in steps]
+    ends = {"source": layout(source), "target": steps[-1]["result"]}
+    return redist.Plan.from_dict({"shape": shape, "dtype": "float32", "steps": steps} | ends | more)
+
+
+@pytest.mark.parametrize("hints", [{}, {"b": 2, "s": 2}, {"b": 6, "s": 4}])
+@pytest.mark.parametrize(
+    ("shape", "source", "step"),
+    [
+        (["b", "s"], [[], ["x"]], ("reshape", [[], ["x"]], ["s", "b"])),
+        (["b", "s"], [[], []], ("split", [[], ["x"]], ["s", "b"])),
+        (["b", "s", 2], [[], [], ["x"]], ("reshape", [[], [], ["x"]], ["b", 2, "s"])),
+        (["b", "s"], [[], ["x"]], ("reshape", [[], ["x"]], ["b*s/1024", 1024])),
+    ],
+)
+def test_a_plan_that_is_right_only_at_some_sizes_is_wrong(shape, source, step, hints):
+    with pytest.raises(redist.WrongPlanError, match=r"with .*=.*: step 1"):
+        saved(shape, source, [step], hints=hints).verify()
+
+
+def test_a_right_plan_is_right_whatever_its_hints():
+    steps = [("split", [["x"], []], ["b", "s"]), ("reshape", [["x"]], ["b*s"])]
+    saved(["b", "s"], [[], []], steps, hints={"b": 3, "s": 2}).verify()

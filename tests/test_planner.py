@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -220,3 +221,10 @@ def test_importing_loads_nothing_heavy():
     code = "import sys, redist; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).split()
     assert not {"sympy", "ortools", "ml_dtypes", "matplotlib", "torch", "jax", "tqdm"} & set(loaded)
+
+
+def test_an_equal_copy_is_found_without_listing_its_transfers():
+    plan = redist.plan(*map(Layout.parse, ("x of (1001) on x=8", "y of (1001) on y=7 ranks(8..14)")))
+    copy = redist.Plan.from_dict(plan.to_dict())
+    with mock.patch.object(type(plan.steps[0]), "_listed", side_effect=AssertionError):
+        assert {plan: "found"}[copy] == "found" and plan.steps == copy.steps

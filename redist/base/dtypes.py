@@ -31,6 +31,7 @@ KIND = {name: kind for kind, sizes in _KINDS.items() for name in sizes}
 # These have no whole bytes of their own. Models and checkpoints move them packed, as uint8.
 SUB_BYTE_BITS = {"float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6}
 BITS = {name: 8 * size for name, size in ITEMSIZE.items()} | SUB_BYTE_BITS
+LEAST_SCALE = 2.0**-126  # of a quantised block: the least normal float32, so that a block of zeros has one
 REDUCTIONS = ("sum", "mean", "max", "min", "prod", "and", "or")
 
 
@@ -60,8 +61,6 @@ def check_reduction(reduce: str, dtype: str) -> None:
 
 def identity(reduce: str, dtype: str) -> np.ndarray:
     """The value that leaves a reduction unchanged, as a scalar array."""
-    import ml_dtypes
-
     as_numpy = numpy_dtype(dtype)
     if reduce == "and" or (reduce, dtype) == ("min", "bool"):
         return ~np.zeros((), as_numpy)
@@ -69,5 +68,11 @@ def identity(reduce: str, dtype: str) -> np.ndarray:
         return np.array(reduce == "prod", as_numpy)
     if KIND[dtype] == "integer":
         return np.array(getattr(np.iinfo(as_numpy), "min" if reduce == "max" else "max"), as_numpy)
-    largest = float(ml_dtypes.finfo(as_numpy).max) if "fn" in dtype else np.inf  # "fn" types lack infinity
+    largest = largest_finite(dtype) if "fn" in dtype else np.inf  # "fn" types lack infinity
     return np.array(-largest if reduce == "max" else largest, as_numpy)
+
+
+def largest_finite(dtype: str) -> float:
+    import ml_dtypes
+
+    return float(ml_dtypes.finfo(numpy_dtype(dtype)).max)

@@ -18,3 +18,7 @@ class Value:
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"a {type(self).__name__} cannot be changed; make a new one")
+
+
+def key_of(value: Value) -> tuple[Any, ...]:
+    return value._key

@@ -28,6 +28,7 @@ from redist.ops import (
     overlap_of,
     padded_elements,
 )
+from redist.program import Topology
 
 CostModel = Cluster | Callable[[Step, str], float]
 
@@ -49,6 +50,13 @@ class Cost:
 def cost_model(cluster: Any) -> CostModel:
     """What the `cluster` argument stands for: a profile's name or file, a cluster, or a cost function."""
     return cluster if callable(cluster) else load_cluster(cluster)
+
+
+def topology_of(model: CostModel) -> Topology:
+    """How gathers and reductions must be spelled out as messages, to do what the model prices."""
+    if not isinstance(model, Cluster) or model.algorithm == "direct":
+        return Topology()
+    return Topology(model.domains, max(1.0, model.levels[-1].latency * model.levels[0].bandwidth))
 
 
 def step_seconds(step: Step, dtype: str, model: CostModel) -> float:

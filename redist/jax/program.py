@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from redist.ops import Action, Message
+from redist.ops import Action, IndexedMessage
 from redist.plans import Plan
 
 Shape = tuple[int, ...]
@@ -140,7 +140,7 @@ class _Everyone:
         return lax.dynamic_index_in_dim(table, lax.axis_index(self.axis_names), keepdims=False)
 
 
-def _start(message: Message) -> Shape:
+def _start(message: IndexedMessage) -> Shape:
     return tuple([side.start for side in message.index])
 
 

@@ -22,10 +22,11 @@ from redist.model.floor import model_floor
 from redist.model.groups import Group, ranks_of
 from redist.model.moves import Boxes, Moves, staging
 from redist.model.parcels import parcels_of
-from redist.model.programs import Round, rank_program
+from redist.model.programs import Round, indexed_rounds, rank_program
 from redist.model.proof import verify_moves
 from redist.model.report import model_text
 from redist.model.saved import model_fields, model_to_dict
+from redist.program import Program
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class ModelPlan(Value):
 
     def program(self, rank: int) -> tuple[Round, ...]:
         """What one rank does, round by round: what the back ends run."""
-        return rank_program(self._groups, self._boxes, self._moves, self.rounds, whole_number("rank", rank))
+        return indexed_rounds(model_program(self, whole_number("rank", rank)), rank)
 
     def to_dict(self) -> dict[str, Any]:
         return model_to_dict(self._groups, self._boxes, self._moves, self.cluster, self.staging_limit)
@@ -153,3 +154,11 @@ def checked_cluster(cluster: Any) -> Cluster:
     if callable(cluster):
         raise RedistError("a cost function cannot price a model's rounds; give a cluster's name or file")
     return load_cluster(cluster)
+
+
+def model_program(plan: ModelPlan, rank: int) -> Program:
+    return rank_program(plan._groups, plan._boxes, plan._moves, plan.rounds, rank)
+
+
+def model_ranks(plan: ModelPlan) -> tuple[int, ...]:
+    return plan._ranks

@@ -10,7 +10,7 @@ from redist.errors import WrongPlanError
 from redist.layout.overlap import Overlap
 from redist.model.groups import Group
 from redist.model.moves import RANK_BITS, Boxes, Moves, staging, starts
-from redist.verify.regions import box_text, check_supplied, fault
+from redist.verify.boxes import box_text, check_supplied, fault
 
 
 def verify_moves(groups: Sequence[Group], boxes: Sequence[Boxes], moves: Moves, limit: int | None) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from redist.ops.action import Action, Message
+from redist.ops.action import Action, IndexedMessage
 from redist.ops.collectives import AllReduce, Collective, Concat, Groups, Permute, ReduceScatter
 from redist.ops.local import Fill, Reshape, Scale, Split
 from redist.ops.step import Step
@@ -14,8 +14,10 @@ from redist.ops.wiring import (
     group_size,
     listed_transfers,
     load_step,
+    lowered,
     overlap_of,
     padded_elements,
+    ranks_of,
     relocate_suppliers,
     rule_copy,
     rule_supplier,

@@ -1,4 +1,4 @@
-"""What one rank does in one step: the form that the simulator and the back ends run."""
+"""`Plan.program`'s view of a step's rounds: numpy-style indices into an old and a new buffer."""
 
 from __future__ import annotations
 
@@ -10,14 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from redist.layout.overlap import Overlap, expand
-
-Shape = tuple[int, ...]
-Side = slice | np.ndarray
+from redist.program import Fill, Part, Reduce, Round, Shape
+from redist.program.parts import unravel
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Message:
+class IndexedMessage:
     """`buffer[index]`, of shape `shape`, goes to or comes from `peer`, which may be the rank itself."""
 
     peer: int
@@ -48,8 +46,8 @@ class Action:
     old_view: Shape | None
     new_view: Shape | None
     shape: Shape | None
-    sends: tuple[Message, ...] = ()
-    receives: tuple[Message, ...] = ()
+    sends: tuple[IndexedMessage, ...] = ()
+    receives: tuple[IndexedMessage, ...] = ()
     group: tuple[int, ...] = ()
     padded: int = 0
     reduce: str | None = None
@@ -57,34 +55,24 @@ class Action:
     scale: Fraction = Fraction(1)
 
 
-def buffer_side(starts: np.ndarray, widths: np.ndarray) -> tuple[Side, int]:
-    """Runs of one dimension of a buffer as an index, a slice if they touch, and its length."""
-    length = int(widths.sum())
-    if (starts[1:] == (starts + widths)[:-1]).all():
-        first = int(starts[0]) if len(starts) else 0
-        return slice(first, first + length), length
-    return expand(starts, widths)[0], length
+def action_fields(rounds: Sequence[Round]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for round_ in rounds:
+        for key in ("sends", "receives"):
+            fields[key] = tuple([_indexed(peer, *parts) for peer, parts, _ in getattr(round_, key)])
+            if round_.call and round_.call.op != "all_reduce":
+                fields[key] = tuple(map(_indexed, round_.call.group, getattr(round_.call, key)))
+        if round_.call:
+            fields |= {key: getattr(round_.call, key) for key in ("group", "padded", "reduce", "scale")}
+        for work in round_.work:
+            if isinstance(work, Fill | Reduce):
+                fields |= {"fill": work.reduce} if isinstance(work, Fill) else {"scale": work.scale}
+    return fields
 
 
-def message(peer: int, sides: Sequence[tuple[Side, int]]) -> Message:
-    index = tuple([side for side, _ in sides])
-    if sum([type(side) is not slice for side in index]) > 1:
+def _indexed(peer: int, part: Part) -> IndexedMessage:
+    corner, picks = unravel(part.offset, part.strides), part.picks or [None] * len(part.shape)
+    index = tuple([slice(at, at + n) if p is None else p for at, n, p in zip(corner, part.shape, picks)])
+    if sum([p is not None for p in picks]) > 1:
         index = np.ix_(*(np.r_[side] for side in index))
-    return Message(peer, index, tuple([length for _, length in sides]))
-
-
-def shared_messages(overlap: Overlap, old: Any, new: Any, *, sending: bool) -> tuple[Message, ...]:
-    """What each old position has for each new position, as the sender or as the receiver sees it."""
-    old, new = np.broadcast_arrays(np.atleast_1d(old), new)
-    columns = []
-    for along, old_block, new_block in zip(overlap.dimensions, overlap.old.block, overlap.new.block):
-        found = along.find(old_block[old], new_block[new]).tolist()
-        place = along.interval_in_old if sending else along.interval_in_new
-        widths = along.interval_stop - along.interval_start
-        sides: dict[int, tuple[Side, int]] = {-1: (slice(0, 0), 0)}
-        for pair in set(found) - {-1}:
-            intervals = slice(along.first_interval[pair], along.first_interval[pair + 1])
-            sides[pair] = buffer_side(place[intervals], widths[intervals])
-        columns.append([sides[pair] for pair in found])
-    peers = overlap.new.ranks[new] if sending else overlap.old.ranks[old]
-    return tuple([message(peer, row) for peer, *row in zip(peers.tolist(), *columns)])
+    return IndexedMessage(peer, index, part.shape)

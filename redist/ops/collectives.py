@@ -13,8 +13,9 @@ import numpy as np
 from redist.errors import WrongPlanError, check_keys
 from redist.layout import Layout, Mesh, is_all_even, largest_tile, rank_array, rank_order
 from redist.layout.mesh import Digit, read_digits
-from redist.ops.action import shared_messages
+from redist.ops.shared import shared_parts
 from redist.ops.step import Step, number_table
+from redist.program import SOURCE, TARGET, CollectiveCall, Round, whole
 
 
 class Groups(NamedTuple):
@@ -54,20 +55,22 @@ class Collective(Step):
         """The elements of each message: uneven tiles are padded, as collectives need equal parts."""
         raise NotImplementedError
 
-    def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
+    def _lower(self, old: int | None, new: int | None) -> list[Round]:
         if old is None or new is None:
-            return {}
+            return []
         rank = rank_order(self.source.mesh)[old]
-        group = self.groups[np.flatnonzero((self.groups == rank).any(1))[0]]
-        return {"group": tuple(group.tolist())} | self._in_group(group, old, new)
+        return [
+            Round(call=self._call(self.groups[np.flatnonzero((self.groups == rank).any(1))[0]], old, new))
+        ]
 
-    def _in_group(self, group: np.ndarray, old: int, new: int) -> dict[str, Any]:
+    def _call(self, group: np.ndarray, old: int, new: int) -> CollectiveCall:
         overlap = self._overlap
-        return {
-            "sends": shared_messages(overlap, old, overlap.new.positions(group), sending=True),
-            "receives": shared_messages(overlap, overlap.old.positions(group), new, sending=False),
-            "padded": self._padded,
-        }
+        sends = shared_parts(overlap, old, overlap.new.positions(group), SOURCE)
+        receives = shared_parts(overlap, overlap.old.positions(group), new, TARGET)
+        return CollectiveCall(self.op, tuple(group.tolist()), sends, receives, self._padded)
+
+    def _wiring(self) -> tuple[object, ...]:
+        return self.groups.shape, self.groups.tobytes()
 
     def _saved(self) -> dict[str, Any]:
         return {"groups": self.groups.tolist()}
@@ -114,8 +117,8 @@ class ReduceScatter(Collective):
     def _padded(self) -> int:
         return largest_tile(self.result)
 
-    def _in_group(self, group: np.ndarray, old: int, new: int) -> dict[str, Any]:
-        return super()._in_group(group, old, new) | _reduction(self.source.reduce, len(group))
+    def _call(self, group: np.ndarray, old: int, new: int) -> CollectiveCall:
+        return _reducing(super()._call(group, old, new), self.source.reduce)
 
 
 class AllReduce(Collective):
@@ -123,9 +126,13 @@ class AllReduce(Collective):
 
     op = "all_reduce"
 
-    def _in_group(self, group: np.ndarray, old: int, new: int) -> dict[str, Any]:
-        return _reduction(self.source.reduce, len(group))
+    def _call(self, group: np.ndarray, old: int, new: int) -> CollectiveCall:
+        flat = (int(self._overlap.old.elements[old]),)
+        call = CollectiveCall(self.op, tuple(group.tolist()), (whole(SOURCE, flat),), (whole(TARGET, flat),))
+        return _reducing(call, self.source.reduce)
 
 
-def _reduction(reduce: str, members: int) -> dict[str, Any]:
-    return {"reduce": "sum", "scale": Fraction(1, members)} if reduce == "mean" else {"reduce": reduce}
+def _reducing(call: CollectiveCall, reduce: str) -> CollectiveCall:
+    if reduce == "mean":
+        return call._replace(reduce="sum", scale=Fraction(1, len(call.group)))
+    return call._replace(reduce=reduce)

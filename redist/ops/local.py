@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from redist.layout import Layout, rank_order, term_count
-from redist.ops.action import Message, shared_messages
+from redist.ops.shared import shared_round
 from redist.ops.step import Step
+from redist.program import SOURCE, TARGET, Message, Reduce, Round, whole
+from redist.program import Fill as FillWork
 
 
 class Split(Step):
@@ -18,13 +20,8 @@ class Split(Step):
 
     op = "split"
 
-    def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
-        if old is None or new is None:
-            return {}
-        return {
-            "sends": shared_messages(self._overlap, old, new, sending=True),
-            "receives": shared_messages(self._overlap, old, new, sending=False),
-        }
+    def _lower(self, old: int | None, new: int | None) -> list[Round]:
+        return [] if old is None or new is None else [shared_round(self._overlap, old, [new], new, [old])]
 
 
 class Fill(Split):
@@ -33,14 +30,16 @@ class Fill(Split):
     op = "fill"
     _every_copy = False
 
-    def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
+    def _lower(self, old: int | None, new: int | None) -> list[Round]:
         if new is None:
-            return {}
+            return []
         reduce = self.result.reduce
         keeps, holders = self._keepers()
         scale = Fraction(term_count(self.result), term_count(self.source) * int(holders[new]))
-        kept = super()._lower(old, new) if keeps[new] else {}
-        return kept | {"fill": reduce, "scale": scale if reduce == "mean" else Fraction(1)}
+        tile = whole(TARGET, self._overlap.new.shape(new))
+        (kept,) = super()._lower(old, new) if keeps[new] else [Round()]
+        scaling = (Reduce((tile,), tile, "sum", scale),) if reduce == "mean" and scale != 1 else ()
+        return [Round(work=(FillWork(tile, reduce),)), kept._replace(work=scaling)]
 
     def _keepers(self) -> tuple[np.ndarray, np.ndarray]:
         """For each new position: whether it keeps its values, and how many new terms hold the same ones.
@@ -65,12 +64,12 @@ class Reshape(Step):
     def _views(self, old: int | None, new: int | None) -> dict[str, Any]:
         return {"old_view": _flat(self.source, old), "new_view": _flat(self.result, new)}
 
-    def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
+    def _lower(self, old: int | None, new: int | None) -> list[Round]:
         flat = _flat(self.result, new)
         if old is None or flat is None:
-            return {}
-        whole = (Message(rank_order(self.source.mesh)[old], (slice(0, *flat),), flat),)
-        return {"sends": whole, "receives": whole}
+            return []
+        rank = rank_order(self.source.mesh)[old]
+        return [Round((Message(rank, (whole(SOURCE, flat),)),), (Message(rank, (whole(TARGET, flat),)),))]
 
 
 class Scale(Reshape):
@@ -78,9 +77,10 @@ class Scale(Reshape):
 
     op = "scale"
 
-    def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
-        terms = Fraction(term_count(self.source))
-        return super()._lower(old, new) | {"scale": terms if self.result.reduce == "mean" else 1 / terms}
+    def _lower(self, old: int | None, new: int | None) -> list[Round]:
+        terms, tile = Fraction(term_count(self.source)), whole(TARGET, _flat(self.result, new) or (0,))
+        scaling = Reduce((tile,), tile, "sum", terms if self.result.reduce == "mean" else 1 / terms)
+        return [round_._replace(work=(scaling,)) for round_ in super()._lower(old, new)]
 
 
 def _flat(layout: Layout, position: int | None) -> tuple[int] | None:

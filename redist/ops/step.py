@@ -12,7 +12,8 @@ from redist.errors import RedistError, shown
 from redist.layout import Layout, position_of
 from redist.layout.mesh import MAX_RANK
 from redist.layout.overlap import Overlap, overlap_between
-from redist.ops.action import Action
+from redist.ops.action import Action, action_fields
+from redist.program import Buffer, Program, Round
 
 
 class Step(Value):
@@ -34,7 +35,9 @@ class Step(Value):
         """What a rank does in this step."""
         old, new = position_of(self.source.mesh, rank), position_of(self.result.mesh, rank)
         shape = None if new is None else self.result.local_shape(rank)
-        return Action(self.op, rank, shape=shape, **self._views(old, new) | self._lower(old, new))
+        return Action(
+            self.op, rank, shape=shape, **self._views(old, new) | action_fields(self._lower(old, new))
+        )
 
     def _views(self, old: int | None, new: int | None) -> dict[str, Any]:
         return {
@@ -42,8 +45,12 @@ class Step(Value):
             "new_view": None if new is None else self._overlap.new.shape(new),
         }
 
-    def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
-        """The other fields of the action of the rank at these positions of the two meshes."""
+    def _program(self, buffers: dict[str, Buffer], old: int | None, new: int | None) -> Program:
+        """The program of the rank at these positions of the two meshes."""
+        return Program(buffers, tuple(self._lower(old, new)))
+
+    def _lower(self, old: int | None, new: int | None) -> list[Round]:
+        """Its rounds, from the buffer SOURCE to TARGET."""
         raise NotImplementedError
 
     @property
@@ -58,12 +65,13 @@ class Step(Value):
     def _load(cls, source: Layout, result: Layout, record: Mapping[str, Any]) -> Step:
         return cls(source, result)
 
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Step)
-            and (self.op, self.source, self.result) == (other.op, other.source, other.result)
-            and self._saved() == other._saved()
-        )
+    def _wiring(self) -> tuple[object, ...]:
+        """Who talks to whom, in a form that is quick to compare."""
+        return ()
+
+    @property
+    def _key(self) -> tuple[Any, ...]:  # type: ignore[override]
+        return self.op, self.source, self.result, self._wiring()
 
     def __hash__(self) -> int:
         return hash((self.op, self.result))

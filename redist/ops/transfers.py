@@ -15,8 +15,9 @@ from redist.layout.checks import MAX_ELEMENTS
 from redist.layout.mesh import MAX_DEVICES, Digit, read_digits
 from redist.layout.overlap import Overlap
 from redist.layout.tiles import Tiles
-from redist.ops.action import Message, message, shared_messages
+from redist.ops.shared import box_parts, messages, shared_round
 from redist.ops.step import Step, number_table
+from redist.program import SOURCE, TARGET, Message, Round
 
 MAX_LISTED_DEVICES = 512
 
@@ -51,13 +52,6 @@ class PointToPoint(Step):
         """Everything that travels."""
         raise NotImplementedError
 
-    def _messages(self, old: int | None, to: np.ndarray, new: int | None, of: np.ndarray) -> dict[str, Any]:
-        """Position `old` serves the new positions `to`; position `new` draws on the old positions `of`."""
-        return {
-            "sends": () if old is None else shared_messages(self._overlap, old, to, sending=True),
-            "receives": () if new is None else shared_messages(self._overlap, of, new, sending=False),
-        }
-
 
 class Relocate(PointToPoint):
     """Sends whole tiles, at most one from and one to each rank: a collective-permute.
@@ -90,15 +84,18 @@ class Relocate(PointToPoint):
         supplier[overlap.new.positions(self.pairs[:, 1])] = overlap.old.positions(self.pairs[:, 0])
         return supplier
 
-    def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
+    def _lower(self, old: int | None, new: int | None) -> list[Round]:
         supplier = np.where(self._overlap.new.elements > 0, self._suppliers(), -1)
         of = supplier[[] if new is None else [new]]
-        return self._messages(old, np.flatnonzero(supplier == old), new, of[of >= 0])
+        return [shared_round(self._overlap, old, np.flatnonzero(supplier == old), new, of[of >= 0])]
 
     def _flows(self) -> Flows:
         sender, receiver = self.pairs[self.pairs[:, 0] != self.pairs[:, 1]].T
         new = self._overlap.new
         return Flows(sender, receiver, new.elements[new.positions(receiver)])
+
+    def _wiring(self) -> tuple[object, ...]:
+        return (self.pairs.tobytes(),)
 
     def _saved(self) -> dict[str, Any]:
         return {"pairs": self.pairs.tolist()}
@@ -168,7 +165,7 @@ class Exchange(PointToPoint):
         has_it = (own >= 0) & (overlap.old.tile[own] == tile) & (overlap.old.term[own] == term)
         return np.where(has_it, own, overlap.old.holder[tile, term, self._chosen_copy(new)])
 
-    def _lower(self, old: int | None, new: int | None) -> dict[str, Any]:
+    def _lower(self, old: int | None, new: int | None) -> list[Round]:
         if self._transfers is not None:
             return self._lower_listed(self._transfers, old, new)
         overlap = self._overlap
@@ -176,20 +173,23 @@ class Exchange(PointToPoint):
         to = to[overlap.shared(np.full_like(to, old or 0), to) > 0]
         to = to[self._supplier(to, overlap.old.tile[np.full_like(to, old or 0)]) == old]
         needing, tile, _ = overlap.needs(np.array([] if new is None else [new], np.int64))
-        return self._messages(old, to, new, self._supplier(needing, tile))
+        return [shared_round(overlap, old, to, new, self._supplier(needing, tile))]
 
-    def _lower_listed(self, transfers: Transfers, old: int | None, new: int | None) -> dict[str, Any]:
+    def _lower_listed(self, transfers: Transfers, old: int | None, new: int | None) -> list[Round]:
         overlap = self._overlap
-        sends = _box_messages(overlap.old, old, transfers.sender, transfers.receiver, transfers)
-        receives = _box_messages(overlap.new, new, transfers.receiver, transfers.sender, transfers)
+        sends = _box_messages(overlap.old, old, SOURCE, transfers)
+        receives = _box_messages(overlap.new, new, TARGET, transfers)
         if (
-            old is not None
-            and new is not None
-            and sum(m.elements for m in receives) < overlap.new.elements[new]
+            old is None
+            or new is None
+            or sum(m.parts[0].elements for m in receives) >= overlap.new.elements[new]
         ):
-            sends += shared_messages(overlap, old, new, sending=True)
-            receives += shared_messages(overlap, old, new, sending=False)
-        return {"sends": sends, "receives": receives}
+            return [Round(sends, receives)]
+        kept = shared_round(overlap, old, [new], new, [old])
+        return [Round(sends + kept.sends, receives + kept.receives)]
+
+    def _wiring(self) -> tuple[object, ...]:
+        return self._senders, self._transfers and np.column_stack(self._transfers).tobytes()
 
     def _flows(self) -> Flows:
         if self._transfers is not None:
@@ -276,17 +276,12 @@ def _read_transfers(given: Any, dimensions: int) -> Transfers:
 
 
 def _box_messages(
-    tiles: Tiles, position: int | None, ends: np.ndarray, peers: np.ndarray, transfers: Transfers
+    tiles: Tiles, position: int | None, buffer: str, transfers: Transfers
 ) -> tuple[Message, ...]:
     if position is None:
         return ()
+    ends, peers = transfers[:2] if buffer == SOURCE else transfers[1::-1]
     mine = ends == tiles.ranks[position]
-    start, shape = transfers.start[mine], transfers.shape[mine]
-    columns = [
-        [
-            (slice(at, at + n), n)
-            for at, n in zip(blocks.held_below(block[position], low).tolist(), side.tolist())
-        ]
-        for blocks, block, low, side in zip(tiles.blocks, tiles.block, start.T, shape.T)
-    ]
-    return tuple([message(peer, row) for peer, *row in zip(peers[mine].tolist(), *columns)])
+    return messages(
+        peers[mine], box_parts(tiles, position, buffer, transfers.start[mine], transfers.shape[mine])
+    )

@@ -7,11 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from redist.layout import Layout
+from redist.layout import Layout, position_of
 from redist.layout.overlap import Overlap
 from redist.ops.collectives import Collective, Groups
 from redist.ops.step import Step
 from redist.ops.transfers import Exchange, Flows, PointToPoint, Relocate, Transfers
+from redist.program import SOURCE, TARGET, Buffer, Program
+
+
+def lowered(step: Step, rank: int, dtype: str) -> Program:
+    """A rank's program for a step, from its buffer SOURCE to TARGET."""
+    ends = {SOURCE: step.source, TARGET: step.result}
+    positions = {name: position_of(end.mesh, rank) for name, end in ends.items()}
+    buffers = {
+        name: Buffer(ends[name].local_shape(rank), dtype) for name in ends if positions[name] is not None
+    }
+    return step._program(buffers, *positions.values())
+
+
+def ranks_of(step: Step) -> list[int]:
+    return sorted({*step.source.mesh.ranks, *step.result.mesh.ranks})
 
 
 def overlap_of(step: Step) -> Overlap:

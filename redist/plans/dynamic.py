@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -133,6 +133,35 @@ def _multiples(dims: Sequence[_Dimension], hints: Mapping[str, int]) -> dict[Any
     return multiple
 
 
+def _fresh_primes(layouts: Sequence[Layout]) -> Iterator[int]:
+    """Primes that no mesh can cut, and that no size has as a factor already."""
+    numbers = {layout.mesh.size for layout in layouts}
+    numbers |= {n.numerator * n.denominator or 1 for end in layouts for n, _ in map(factors_of, end.shape)}
+    return (p for p in itertools.count(3) if prime_factors(p) == [p] and all(n % p for n in numbers))
+
+
+def generic_sizes(layouts: Sequence[Layout]) -> dict[Any, Fraction]:
+    """A value for each factor at which all cuts are even, and no sizes are equal by chance.
+
+    Each has a prime of its own, so two products of factors are equal only if they are at all values.
+    What is right at these sizes is therefore right at all that cut evenly.
+    """
+    dims = [
+        _Dimension(
+            *factors_of(size),
+            block_count(layout, axes),
+            size not in layouts[0].shape or size not in layouts[-1].shape,
+        )
+        for layout in layouts
+        for size, axes in zip(layout.shape, layout.tensor_map)
+    ]
+    multiples = _multiples([dim for dim in dims if dim.factors], dict.fromkeys(symbol_names(layouts), 0))
+    return {
+        factor: Fraction(multiple * prime)
+        for (factor, multiple), prime in zip(multiples.items(), _fresh_primes(layouts))
+    }
+
+
 class StandIns:
     """A dynamic problem with numbers for its factors. Its tensor times `weight` is the hinted one."""
 
@@ -148,12 +177,7 @@ class StandIns:
         multiple = _multiples([dim for dim in dims if dim.factors], typical)
         self.sizes = Sizes(tuple(typical.items()), tuple((f, m) for f, m in multiple.items() if m > 1))
 
-        numbers = [
-            source.mesh.size,
-            target.mesh.size,
-            *(n.numerator * n.denominator or 1 for n, *_ in dims),
-        ]
-        fresh = (p for p in itertools.count(3) if prime_factors(p) == [p] and all(n % p for n in numbers))
+        fresh = _fresh_primes(self.ends)
         self._primes = {factor: (next(fresh), multiple[factor]) for factor in multiple}
         self.source, self.target = (
             bind_layout(end, lambda factor: Fraction(math.prod(self._primes[factor]))) for end in self.ends

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -11,14 +12,23 @@ from typing import Any
 
 from redist.base.dtypes import ITEMSIZE
 from redist.base.files import read_records, write_text
-from redist.base.value import Value
-from redist.cost import Cluster, Cost, CostModel, cost_model, floor_seconds, step_cost, total_cost
+from redist.base.value import Value, key_of
+from redist.cost import (
+    Cluster,
+    Cost,
+    CostModel,
+    cost_model,
+    floor_seconds,
+    step_cost,
+    topology_of,
+    total_cost,
+)
 from redist.errors import RedistError, located, shown, whole_number
 from redist.infer.states import StateSpace
 from redist.layout import Layout
 from redist.ops import Action, Step
 from redist.plans import report, saved
-from redist.plans.dynamic import Sizes, StandIns, bind_layout, with_layouts
+from redist.plans.dynamic import Sizes, StandIns, bind_layout, generic_sizes, with_layouts
 from redist.simulator.run import Shards, run_steps
 from redist.verify.proof import verify_steps
 
@@ -45,6 +55,12 @@ class Plan(Value):
         raise TypeError("make a Plan with redist.plan, redist.greedy_plan, Plan.load or Plan.from_dict")
 
     @cached_property
+    def _key(self) -> tuple[int]:  # type: ignore[override]
+        """A digest of what the plan does, which is the same in every process."""
+        described = repr((self.source, self.target, self.dtype, *map(key_of, self.steps)))
+        return (int.from_bytes(hashlib.blake2b(described.encode(), digest_size=32).digest()),)
+
+    @cached_property
     def step_costs(self) -> tuple[Cost, ...]:
         return tuple(step_cost(step, self.dtype, self.cluster) for step in self._typical.steps)
 
@@ -68,12 +84,18 @@ class Plan(Value):
         return changed_plan(self, cluster=cost_model(cluster))
 
     def verify(self) -> None:
-        """Prove the plan right, or raise WrongPlanError naming the step, the rank and the region."""
-        typical = self._typical
-        verify_steps(typical.source, typical.target, typical.steps, self.dtype)
+        """Prove the plan right, or raise WrongPlanError naming the step, the rank and the region.
+
+        A dynamic plan is proved for all the sizes that it admits.
+        """
+        if self._sizes is None:
+            return verify_steps(self.source, self.target, self.steps, self.dtype, topology_of(self.cluster))
+        values = generic_sizes(self._layouts)
+        with located(f"with {', '.join(f'{factor}={value}' for factor, value in values.items())}"):
+            self._bound(values.__getitem__).verify()
 
     def program(self, rank: int) -> tuple[Action, ...]:
-        """What one rank does, step by step: what the simulator and the back ends run."""
+        """What one rank does, step by step: a view of the programs that the back ends run."""
         rank = whole_number("rank", rank)
         return tuple(step.action(rank) for step in self.steps)
 
@@ -130,10 +152,7 @@ def make_plan(
     source: Layout, target: Layout, steps: tuple[Step, ...], dtype: str, cluster: CostModel, **more: Any
 ) -> Plan:
     plan = object.__new__(Plan)
-    key = (source, target, dtype, steps)
-    plan.__dict__.update(
-        more, source=source, target=target, steps=steps, dtype=dtype, cluster=cluster, _key=key
-    )
+    plan.__dict__.update(more, source=source, target=target, steps=steps, dtype=dtype, cluster=cluster)
     return plan
 
 

@@ -1,48 +1,42 @@
-"""Runs every rank's actions on numpy arrays."""
+"""Runs a plan's steps on a dict of shards."""
 
 from __future__ import annotations
 
-import functools
-from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from redist.base.dtypes import KIND, identity, numpy_dtype
+from redist.base.dtypes import numpy_dtype
 from redist.errors import RedistError
 from redist.layout import Layout
-from redist.ops import Action, Step
-
-COMBINE = {
-    "sum": np.add,
-    "prod": np.multiply,
-    "max": np.maximum,
-    "min": np.minimum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-}
+from redist.ops import Step, lowered, ranks_of
+from redist.program import SOURCE, TARGET
+from redist.simulator.executor import execute
 
 
-class Shards(dict[int, np.ndarray]):
-    """Each rank's array. `bytes_moved` counts what the ranks sent each other, padding included."""
+class Shards(dict[int, Any]):
+    """Each rank's array, or for a model its dict of arrays.
+
+    `bytes_moved` counts what the ranks sent each other, padding included."""
 
     bytes_moved = 0
 
 
 def run_steps(source: Layout, steps: Sequence[Step], dtype: str, shards: Mapping[int, Any]) -> Shards:
-    buffers = _checked_copies(source, dtype, shards)
-    moved = 0
+    tiles, moved = _checked_copies(source, dtype, shards), 0
     for step in steps:
-        actions = [step.action(rank) for rank in sorted({*step.source.mesh.ranks, *step.result.mesh.ranks})]
-        network = _Network(dtype)
-        for action in actions:
-            if action.old_view is not None:
-                network.send(action, buffers[action.rank].reshape(action.old_view))
-        buffers = {a.rank: network.receive(a) for a in actions if a.shape is not None}
-        moved += network.elements
-    result = Shards(buffers)
-    result.bytes_moved = moved * numpy_dtype(dtype).itemsize
+        programs = {rank: lowered(step, rank, dtype) for rank in ranks_of(step)}
+        buffers = {rank: {SOURCE: tiles[rank]} if rank in tiles else {} for rank in programs}
+        tiles = {
+            r: np.empty(step.result.local_shape(r), numpy_dtype(dtype))
+            for r in sorted(step.result.mesh.ranks)
+        }
+        for rank, tile in tiles.items():
+            buffers[rank][TARGET] = tile
+        moved += execute(programs, buffers)
+    result = Shards(tiles)
+    result.bytes_moved = moved
     return result
 
 
@@ -55,7 +49,7 @@ def _checked_copies(layout: Layout, dtype: str, shards: Mapping[int, Any]) -> di
     if absent := set(layout.mesh.ranks) - given:
         raise RedistError(f"rank {min(absent)} has no shard; pass one for each rank of the source")
     try:
-        copies = {rank: np.array(shards[rank]) for rank in layout.mesh.ranks}
+        copies = {rank: np.array(shards[rank], order="C") for rank in layout.mesh.ranks}
     except ValueError as error:
         raise RedistError(f"each shard must be an array: {error}") from None
     for rank, shard in copies.items():
@@ -65,46 +59,3 @@ def _checked_copies(layout: Layout, dtype: str, shards: Mapping[int, Any]) -> di
                 f"but the plan needs {dtype}{list(layout.local_shape(rank))}"
             )
     return copies
-
-
-class _Network:
-    def __init__(self, dtype: str) -> None:
-        self.dtype = dtype
-        self.mail: dict[tuple[int, int], deque[np.ndarray]] = defaultdict(deque)
-        self.reduced: dict[int, np.ndarray] = {}
-        self.elements = 0
-
-    def post(self, sender: int, receiver: int, values: np.ndarray, padded: int = 0) -> None:
-        self.mail[sender, receiver].append(values)
-        self.elements += max(values.size, padded) * (sender != receiver)
-
-    def send(self, action: Action, buffer: np.ndarray) -> None:
-        for message in action.sends:
-            self.post(action.rank, message.peer, buffer[message.index], action.padded)
-        if action.op == "all_reduce":
-            self.post(action.rank, action.group[0], buffer)
-
-    def combined(self, action: Action, receiver: int) -> np.ndarray:
-        """The reduction of what a group sent to one member; narrow floats add up in float32."""
-        terms = [self.mail[member, receiver].popleft() for member in action.group]
-        if KIND[self.dtype] == "float" and terms[0].itemsize < 4:
-            terms = [term.astype(np.float32) for term in terms]
-        return functools.reduce(COMBINE[str(action.reduce)], terms)
-
-    def receive(self, action: Action) -> np.ndarray:
-        assert action.new_view is not None and action.shape is not None
-        if action.op == "all_reduce":  # the first member reduces for all, so that all get the same bits
-            first = action.group[0]
-            if first not in self.reduced:
-                self.reduced[first] = self.combined(action, first)
-            self.post(first, action.rank, buffer := self.reduced[first])
-        elif action.reduce:
-            buffer = self.combined(action, action.rank)
-        else:
-            buffer = np.full(action.new_view, identity(action.fill or "or", self.dtype))
-            for message in action.receives:
-                buffer[message.index] = self.mail[message.peer, action.rank].popleft()
-        if action.scale != 1:
-            wide = buffer if buffer.itemsize > 2 else buffer.astype(np.float32)
-            buffer = wide * action.scale.numerator / action.scale.denominator
-        return np.array(buffer, numpy_dtype(self.dtype)).reshape(action.shape)

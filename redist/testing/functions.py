@@ -16,7 +16,7 @@ from redist.layout import Layout, largest_tile, term_count
 from redist.layout.tiles import Tiles
 from redist.testing.probes import Alphabet, combined, widened
 from redist.testing.report import Report, checked_ends
-from redist.verify.regions import box_text, fault, tile_text
+from redist.verify.boxes import box_text, fault, tile_text
 
 MAX_ELEMENTS = 2**24  # on all the ranks of one layout together
 

@@ -12,10 +12,11 @@ from typing import NamedTuple
 from redist.cost import Cluster, Cost
 from redist.errors import WrongPlanError
 from redist.layout import Layout, largest_tile
-from redist.testing.buffers import Buffer, joined, parts, reduced, sliced, tile_of, transposed
 from redist.testing.calls import Call, Group
 from redist.testing.rounds import Rounds
-from redist.verify.regions import box_text, fault
+from redist.testing.slicing import concatenated, equal_slices, sliced, transposed
+from redist.verify.boxes import box_text, fault
+from redist.verify.contents import Contents, reduced, tile_of
 
 OPERATOR_OF = {
     "all_gather": "concat",
@@ -29,7 +30,7 @@ OPERATOR_OF = {
 class Process:
     rank: int
     calls: Sequence[Call]
-    history: list[Buffer | None] = field(default_factory=list)  # at the start, and after each call
+    history: list[Contents | None] = field(default_factory=list)  # at the start, and after each call
     round: int = 0  # in which its tile last came from the network
     sending_until: int = 0  # the last round in which one of its tiles was received
 
@@ -43,7 +44,7 @@ class Process:
         return self.calls[self.step - 1] if self.step <= len(self.calls) else None
 
     @property
-    def buffer(self) -> Buffer:
+    def buffer(self) -> Contents:
         if self.history[-1] is None:
             raise fault(self.rank, "has no tile: it is outside the source's mesh and has received none")
         return self.history[-1]
@@ -59,7 +60,7 @@ class Process:
 
 
 class Letter(NamedTuple):
-    buffer: Buffer
+    buffer: Contents
     step: int
     round: int
 
@@ -96,9 +97,9 @@ class Machine:
         seconds = self.rounds.seconds(self.cluster)
         return Cost(seconds, *(count * self.itemsize for count in (self.sent, self.largest, self.peak)))
 
-    def _advance(self, process: Process, buffer: Buffer, staged: int = 0) -> None:
+    def _advance(self, process: Process, buffer: Contents, staged: int = 0) -> None:
         old = process.history[-1]
-        copies = old is not None and old.patches is not buffer.patches
+        copies = old is not None and old.regions is not buffer.regions
         self.largest = max(self.largest, buffer.size)
         self.peak = max(self.peak, buffer.size + staged + (old.size if old and copies else 0))
         process.history.append(buffer)
@@ -149,12 +150,12 @@ class Machine:
             op, ranks, dims = _agreed(members)
             buffers = [member.buffer for member in members]
             if op == "all_gather":
-                results = [joined(buffers, *dims)] * count
+                results = [concatenated(buffers, *dims)] * count
             elif op == "all_to_all":
                 results = transposed(buffers, *dims)
             else:
                 total = reduced(buffers, ranks, self.source.reduce, self.source.shape)
-                results = [total] * count if op == "all_reduce" else parts(total, dims[0], count)
+                results = [total] * count if op == "all_reduce" else equal_slices(total, dims[0], count)
         whole = max(buffers[0].size, results[0].size)
         round_ = 1 + max(max(member.round, member.sending_until) for member in members)
         self.rounds.add_collective(round_, OPERATOR_OF[op], ranks, whole * self.itemsize)
@@ -191,7 +192,7 @@ def _mismatch(rank: int, what: str) -> WrongPlanError:
     return fault(rank, f"{what}, so the calls do not match and would hang")
 
 
-def _slice(rank: int, buffer: Buffer, start: Sequence[int], stop: Sequence[int]) -> Buffer:
+def _slice(rank: int, buffer: Contents, start: Sequence[int], stop: Sequence[int]) -> Contents:
     inside = all(low <= high <= size for low, high, size in zip(start, stop, buffer.shape))
     if not inside or not len(start) == len(stop) == len(buffer.shape):
         raise fault(rank, f"cannot take {box_text(start, stop)} from its tile of shape {buffer.shape}")
@@ -200,7 +201,7 @@ def _slice(rank: int, buffer: Buffer, start: Sequence[int], stop: Sequence[int])
     return buffer
 
 
-def _check_collective(rank: int, buffer: Buffer, call: Call) -> None:
+def _check_collective(rank: int, buffer: Contents, call: Call) -> None:
     (group, *dims), shape = call.arguments, buffer.shape
     if rank not in group.members or len(group.members) < len(group.order):
         wrong = "names a rank twice" if rank in group.members else "leaves it out"

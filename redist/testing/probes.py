@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from redist.base.dtypes import KIND, identity, numpy_dtype
-from redist.simulator.run import COMBINE
+from redist.simulator.executor import COMBINE
 
 _MOST_SYMBOLS = 2**20
 _MOST_SHARDS = 2**17  # handed to the function in all the calls that pair terms

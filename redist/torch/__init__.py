@@ -3,6 +3,6 @@
 from redist.torch.dtensor import redistribute
 from redist.torch.layouts import layout_of, to_device_mesh, to_layout, to_placements
 from redist.torch.model import transfer
-from redist.torch.program import run
+from redist.torch.running import run
 
 __all__ = ["layout_of", "redistribute", "run", "to_device_mesh", "to_layout", "to_placements", "transfer"]

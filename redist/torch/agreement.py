@@ -1,33 +1,98 @@
-"""The opt-in check that all ranks are about to do the same thing."""
+"""The check that all ranks are about to do the same thing, and that none has bad input."""
 
 from __future__ import annotations
 
-import hashlib
+import json
+import threading
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from redist.errors import RedistError
-from redist.torch.groups import Ranks, group_of
+from redist.torch.groups import FIRST_TAG, Channel, place_in, wait
+from redist.torch.internals import timeout_of
+
+_FRAME = 256  # bytes; a longer text takes a second message
+_PATIENCE = 0.5  # of the group's time-out, for which a thread waits while another's plan has the turn
 
 
-def check_agreement(description: str, fault: RedistError | None, ranks: Ranks, wire: torch.device) -> None:
-    """Raise on all of `ranks` if their descriptions differ, or if any has a fault."""
-    report = [fault is not None, *hashlib.sha256(description.encode()).digest()[:15]]
-    mine = torch.tensor(report, dtype=torch.uint8, device=wire)
-    reports = mine.new_empty(len(ranks) * len(report))
-    dist.all_gather_single(reports, mine, group_of(ranks, wire))
-    parties, faulty = defaultdict(list), []
-    for rank, (has_fault, *digest) in zip(ranks, reports.view(len(ranks), -1).tolist()):
-        parties[bytes(digest)].append(rank)
-        faulty += [rank] * has_fault
+@dataclass
+class _Turn:
+    """Checks on one set of ranks go one at a time. After a clash, `due` is the plan that goes next."""
+
+    changed: threading.Condition = field(default_factory=threading.Condition)
+    due: int | None = None
+
+
+_turns: dict[tuple[int, ...], _Turn] = {}
+
+
+def check_agreement(digest: int, fault: RedistError | None, channel: Channel, note: Any = None) -> list[Any]:
+    """Raise on all ranks if their plans' digests differ, or if any has a fault. Returns the distinct notes.
+
+    Two threads may come with different plans, in a different order on each rank. That is no
+    disagreement: the first rank's plan goes first, and the other threads wait for it.
+    """
+    turn = _turns.setdefault((id(channel.group), *channel.ranks), _Turn())
+    patience = min(timeout_of(channel.process_group, channel.wire).total_seconds() * _PATIENCE, 60)
+    background = threading.current_thread() is not threading.main_thread()
+    with turn.changed:
+        while True:
+            late = not turn.changed.wait_for(lambda: turn.due in (None, digest), patience)
+            turn.due = None
+            turn.changed.notify_all()
+            reports = gathered(channel, [digest, background, late, fault and str(fault), note])
+            digests, backgrounds, lates, faults, notes = zip(*(report for report, _ in reports))
+            if len(set(digests)) == 1 or any(lates) or not any(backgrounds):
+                break
+            turn.due = digests[0]
+    parties = defaultdict[int, list[int]](list)
+    for (theirs, *_), ranks in reports:
+        parties[theirs] += ranks
     if len(parties) > 1:
         raise RedistError(
-            f"the ranks disagree on the plan: {' against '.join(map(str, parties.values()))}; "
+            f"the ranks disagree on the plan: {' against '.join(str(sorted(p)) for p in parties.values())}; "
             "give all the same layouts, shape, dtype and planning options"
         ) from fault
     if fault:
         raise fault
-    if faulty:
-        raise RedistError(f"nothing was sent, as the ranks {faulty} have bad input; their errors say why")
+    if faulty := sorted(rank for text, (_, ranks) in zip(faults, reports) if text for rank in ranks):
+        raise RedistError(
+            f"nothing was sent, as the ranks {faulty} have bad input: {next(filter(None, faults))}"
+        )
+    return list(notes)
+
+
+def gathered(channel: Channel, value: Any) -> list[tuple[Any, list[int]]]:
+    """Each distinct JSON value that the ranks have, with those that have it, by way of the first rank."""
+    first, *others = channel.ranks
+    text = json.dumps(value)
+    if place_in(channel.group)[0] == first:
+        holders = defaultdict(list)
+        for rank, theirs in zip(channel.ranks, [text, *_receive(channel, others)]):
+            holders[theirs].append(rank)
+        _send(channel, others, text := json.dumps(list(holders.items())))
+    else:
+        _send(channel, [first], text)
+        (text,) = _receive(channel, [first])
+    return [(json.loads(theirs), ranks) for theirs, ranks in json.loads(text)]
+
+
+def _send(channel: Channel, peers: Sequence[int], text: str) -> None:
+    data = bytearray((len(text) + 8).to_bytes(8) + text.encode()).ljust(_FRAME)
+    for part in torch.frombuffer(data, dtype=torch.uint8).to(channel.wire).tensor_split([_FRAME]):
+        wait(channel.post([(peer, part) for peer in peers if len(part)], [], FIRST_TAG))
+
+
+def _receive(channel: Channel, peers: Sequence[int]) -> list[str]:
+    def received(sizes: Sequence[int]) -> list[bytes]:
+        flats = [torch.empty(max(size, 0), dtype=torch.uint8, device=channel.wire) for size in sizes]
+        wait(channel.post([], [(peer, flat) for peer, flat in zip(peers, flats) if len(flat)], FIRST_TAG))
+        return [flat.cpu().numpy().tobytes() for flat in flats]
+
+    heads = received([_FRAME] * len(peers))
+    tails = received([int.from_bytes(head[:8]) - _FRAME for head in heads])
+    return [(head + tail)[8:].decode() for head, tail in zip(heads, tails)]

@@ -1,13 +1,14 @@
-"""Reductions and scaling for every dtype, rounded as the simulator rounds."""
+"""Reductions, scaling and quantisation for every dtype, rounded as the simulator rounds."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 
 import torch
 
-from redist.base.dtypes import dtype_name, identity
+from redist.base.dtypes import LEAST_SCALE, dtype_name, identity
+from redist.program import Scales
 
 COMBINE: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.add,
@@ -61,3 +62,31 @@ def _fold(terms: Sequence[torch.Tensor], reduce: str, scale: Fraction, out: torc
     if scale.denominator != 1:
         total = torch.div(total, scale.denominator, out=out)
     return out if total is out else out.copy_(total)
+
+
+def quantise(values: torch.Tensor, grid: torch.Tensor, scales: Scales, out: torch.Tensor) -> None:
+    """Write each value over its block's scale to `out`, which has the narrow dtype."""
+    for box, blocks in _slabs(values, scales):
+        out[box].copy_(values[box].float() / grid[torch.meshgrid(blocks, indexing="ij")])
+
+
+def raise_scales(values: torch.Tensor, grid: torch.Tensor, scales: Scales, dtype: torch.dtype) -> None:
+    """A block's scale is its largest magnitude over the dtype's."""
+    most = grid.new_tensor(torch.finfo(dtype).max)  # CUDA would multiply by a Python number's reciprocal
+    for box, blocks in _slabs(values, scales):
+        largest, touched = values[box].abs().float(), list[torch.Tensor]()
+        for dim, block in reversed(list(enumerate(blocks))):
+            numbers, counts = block.unique_consecutive(return_counts=True)
+            largest = torch.stack([run.amax(dim) for run in largest.split(counts.tolist(), dim)], dim)
+            touched.insert(0, numbers)
+        index = torch.meshgrid(touched, indexing="ij")
+        grid[index] = torch.maximum(grid[index], (largest / most).clamp(min=LEAST_SCALE))
+
+
+def _slabs(values: torch.Tensor, scales: Scales) -> Iterator[tuple[slice, list[torch.Tensor]]]:
+    """A few rows at a time, with the block of each index of each dimension."""
+    sides = zip(values.shape, scales.corner, scales.block)
+    rows, *others = (torch.arange(at, at + size, device=values.device) // block for size, at, block in sides)
+    height = max(1, _BLOCK * len(values) // max(1, values.numel()))
+    for first in range(0, len(values), height):
+        yield slice(first, first + height), [rows[first : first + height], *others]

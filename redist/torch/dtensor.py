@@ -19,7 +19,7 @@ from redist.layout import Layout
 from redist.planner import plan
 from redist.torch.arithmetic import plain_dtype
 from redist.torch.layouts import checked_placements, is_convertible, nested_layout, spelling_of
-from redist.torch.program import run
+from redist.torch.running import run
 
 PLANNING_OPTIONS = ("cluster", "ops", "memory_limit")
 

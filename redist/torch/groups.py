@@ -1,82 +1,145 @@
-"""Process groups for sets of ranks, each made once, by its members alone.
+"""The process groups that messages travel in, and what keeps different plans' messages apart.
 
-`new_group` will not do. It needs every rank of the job, or, with local synchronisation, names the
-group by how many groups the process has, so members with different pasts wait for each other for
-ever. These groups are named by their ranks and kept out of that count.
+gloo matches messages by tag, so redist uses the job's own group, with a tag for each plan. NCCL has no
+tags and matches by order alone, so each set of ranks gets a group of its own, which one thread may use.
 """
 
 from __future__ import annotations
 
 import hashlib
+import threading
 import weakref
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _world
 
-from redist.errors import RedistError
+from redist.errors import RedistError, shown
+from redist.torch.internals import coalesced, group_backends, new_registered_group
 
 Ranks = tuple[int, ...]
+Letter = tuple[int, torch.Tensor]  # a peer, and bytes on the wire's device
 
-_groups: weakref.WeakKeyDictionary[Any, dict[Any, dist.ProcessGroup]] = weakref.WeakKeyDictionary()
+FIRST_TAG = 2**30  # far above the tags that people choose
+ORDERED_BACKENDS = {"nccl"}
+
+# By job. torch's tables own the groups, so that these end when the job does.
+_groups: weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[Any, Any]] = weakref.WeakKeyDictionary()
+_users: dict[tuple[int, object], threading.Thread] = {}
 
 
-def backends() -> dict[str, str]:
-    """The job's back end for each type of device."""
+class Channel(NamedTuple):
+    """How the sorted `ranks` of a plan reach each other, in the user's `group` or else in the job."""
+
+    ranks: Ranks
+    backend: str
+    wire: torch.device  # where messages must lie: gloo sends only from host memory
+    group: Any = None
+
+    @property
+    def process_group(self) -> Any:
+        return group_of(self.ranks, self.wire) if self.group is None else self.group
+
+    def post(self, sends: Sequence[Letter], receives: Sequence[Letter], tag: int) -> list[dist.Work]:
+        """Start all the messages. The caller keeps the tensors alive until it has waited for the result.
+
+        Receives go first. gloo sends only once the receiver has asked, and a request that queued behind
+        this rank's own data would make the two directions of a link take turns.
+        """
+        if not (sends or receives):
+            return []
+        group = self.process_group
+        if self.group is None:
+            kinds = ((dist.irecv, receives), (dist.isend, sends))
+            batch = [
+                dist.P2POp(op, flat, peer, group, tag) for op, letters in kinds for peer, flat in letters
+            ]
+            return dist.batch_isend_irecv(batch)
+        # torch's functions refuse a group that it has not registered.
+        methods = ((group.recv, receives), (group.send, sends))
+        calls = [(call, [flat], peer, tag) for call, letters in methods for peer, flat in letters]
+        return (
+            coalesced(group, self.wire, calls)
+            if self.backend == "nccl"
+            else [call(*rest) for call, *rest in calls]
+        )
+
+    @contextmanager
+    def reserved(self, tag: int) -> Iterator[None]:
+        """Refuse a call whose messages could be taken for those of another thread's."""
+        thread, ordered = threading.current_thread(), self.backend in ORDERED_BACKENDS
+        key = (id(self.process_group), None if ordered else tag)
+        if ordered and isinstance(thread, threading._DummyThread):  # autograd's, whose caller waits for it
+            yield
+            return
+        user = _users.setdefault(key, thread)
+        if user is not thread and user.is_alive():
+            raise RedistError(
+                f"the thread {user.name!r} already uses these ranks, and {self.backend} cannot keep "
+                "two threads' messages apart; give each thread a process group of its own, as group="
+                if ordered
+                else f"the thread {user.name!r} is running the same plan; let one call end before the next"
+            )
+        _users[key] = thread
+        try:
+            yield
+        finally:
+            if not ordered:  # NCCL's group stays taken, so that every rank refuses whatever its timing
+                del _users[key]
+
+
+def wait(works: Sequence[dist.Work]) -> None:
+    for work in works:
+        work.wait()
+
+
+def tag_of(digest: int) -> int:
+    return FIRST_TAG + 1 + digest % (FIRST_TAG - 1)
+
+
+def place_in(group: Any) -> tuple[int, int]:
+    """This process's rank in a group or, for None, in the job; and how many ranks there are."""
+    if group is None:
+        backends(None)
+        return dist.get_rank(), dist.get_world_size()
+    if not all(hasattr(group, method) for method in ("rank", "size", "send", "recv")):
+        raise RedistError(f"group must be a process group that has this rank, or None, not {shown(group)}")
+    return group.rank(), group.size()
+
+
+def backends(group: Any = None) -> dict[str, str]:
+    """The name of the back end for each type of device."""
+    if group is not None:
+        return {kind: backend.name() for kind, backend in group_backends(group).items()}
     if not dist.is_initialized():
         raise RedistError("there is no process group; call torch.distributed.init_process_group first")
     return dict(entry.split(":") for entry in dist.get_backend_config().split(","))
 
 
-def backend_for(device: torch.device) -> str:
-    backend = backends().get(device.type)
+def channel_for(ranks: Ranks, device: torch.device, group: Any = None) -> Channel:
+    backend = backends(group).get(device.type)
     if backend not in ("gloo", "nccl"):
         raise RedistError(
             f"the process group has {backend or 'no back end'} for {device.type} tensors; "
             "redist runs on gloo and nccl"
         )
-    return backend
+    return Channel(ranks, backend, device if backend == "nccl" else torch.device("cpu"), group)
 
 
-def wire_device(device: torch.device) -> torch.device:
-    """Where messages must lie: gloo sends only from host memory."""
-    return device if backend_for(device) == "nccl" else torch.device("cpu")
+def group_of(ranks: Ranks, wire: torch.device) -> Any:
+    """The group in which some ranks of the job send each other messages. All of them must ask."""
+    return dist.group.WORLD if wire.type == "cpu" else own_group(ranks, wire)
 
 
-def group_of(ranks: Ranks, device: torch.device) -> dist.ProcessGroup:
-    """The group of the sorted `ranks`, for messages on a wire device. All of them must ask."""
-    known = _groups.setdefault(dist.group.WORLD, {})
-    if (ranks, device.type) not in known:
-        known[ranks, device.type] = _new_group(ranks, device)
-    return known[ranks, device.type]
-
-
-def _new_group(ranks: Ranks, device: torch.device) -> dist.ProcessGroup:
-    world: Any = dist.group.WORLD
-    name = f"redist/{device.type}/{hashlib.sha256(repr(ranks).encode()).hexdigest()[:32]}"
-    store = dist.PrefixStore(name, _world.pg_map[world][1])
-    place = (store, ranks.index(dist.get_rank()), len(ranks))
-    group = dist.ProcessGroup(*place)
-    backend: Any
-    if device.type == "cpu":
-        kind = dist.ProcessGroup.BackendType.GLOO
-        backend = dist.ProcessGroupGloo(*place, _timeout(world, "gloo"))
-    else:
-        kind = dist.ProcessGroup.BackendType.NCCL
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout, options.global_ranks_in_group = _timeout(world, "nccl"), list(ranks)
-        backend = dist.ProcessGroupNCCL(*place, options)
-    group._set_default_backend(kind)
-    group._register_backend(torch.device(device.type), kind, backend)
-    _world.pg_group_ranks[group] = {rank: number for number, rank in enumerate(ranks)}
-    weakref.finalize(world, group.shutdown)
-    if device.type != "cpu":  # NCCL connects at its first call, which every member must then join
-        dist.all_reduce(torch.zeros(1, device=device), group=group)
+def own_group(ranks: Ranks, wire: torch.device) -> dist.ProcessGroup:
+    """A group of just these ranks, made once."""
+    known = _groups.setdefault(dist.group.WORLD, weakref.WeakValueDictionary())
+    group = known.get((ranks, wire.type))
+    if group is None:
+        name = f"redist/{wire.type}/{hashlib.sha256(repr(ranks).encode()).hexdigest()[:32]}"
+        group = known[ranks, wire.type] = new_registered_group(name, ranks, wire)
+        if wire.type != "cpu":  # NCCL connects at its first call, which every member must then join
+            dist.all_reduce(torch.zeros(1, device=wire), group=group)
     return group
-
-
-def _timeout(world: Any, backend: str) -> Any:
-    device_type = next(kind for kind, name in backends().items() if name == backend)
-    running = world._get_backend(torch.device(device_type))
-    return getattr(running, "wrapped_pg", running).options._timeout  # wrapped in torch's debug mode

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
+from redist.base.value import key_of
 from redist.errors import RedistError, located, shown
 from redist.model import ModelPlan
-from redist.model.programs import Message, Round
+from redist.model.plans import model_program, model_ranks
+from redist.program import point_to_point
 from redist.torch.agreement import check_agreement
-from redist.torch.groups import backends, group_of, wire_device
-from redist.torch.model_tensors import Shard, Tensors, check_writable, local_tensors
-from redist.torch.wire import post, wait
+from redist.torch.executor import Executor
+from redist.torch.groups import backends, channel_for, tag_of
+from redist.torch.model_tensors import Shard, check_writable, local_tensors
 
 
 class _Role:
@@ -23,15 +25,14 @@ class _Role:
 
     def __init__(self, plan: ModelPlan, rank: int) -> None:
         plan.verify()
-        self.rank, self.rounds = rank, plan.program(rank)
-        self.staging = max((sum(m.nbytes for m in (*r.sends, *r.receives)) for r in self.rounds), default=0)
+        self.rank, self.executor = rank, Executor(point_to_point(model_program(plan, rank), rank))
         self.sources: dict[str, Shard | None] = {}
         self.targets: dict[str, Shard | None] = {}
-        for names, source, target, dtype in plan._groups:
+        for name, (source, target, dtype) in plan.tensors.items():
             for shards, layout in ((self.sources, source), (self.targets, target)):
                 is_member = rank in layout.mesh.ranks
                 shard = Shard(layout, layout.local_shape(rank), getattr(torch, dtype)) if is_member else None
-                shards.update(dict.fromkeys(names, shard))
+                shards[name] = shard
 
 
 _roles: WeakKeyDictionary[ModelPlan, _Role] = WeakKeyDictionary()
@@ -52,7 +53,7 @@ def transfer(
     """
     _check_job(plan)
     rank = dist.get_rank()
-    if rank not in plan._ranks:
+    if rank not in model_ranks(plan):
         return {}
     fault, sources, targets, home = None, {}, {}, _home(None, [])
     try:
@@ -67,16 +68,19 @@ def transfer(
             home = _home(device, [*targets.values(), *sources.values()])
     except RedistError as error:
         fault = error
-    wire = _wire(home)
-    check_agreement(str(plan._key), fault, plan._ranks, wire)
+    channel, digest = channel_for(model_ranks(plan), _wire(home)), key_of(plan)[0]
+    check_agreement(digest, fault, channel)
 
     if out is None:
         shards = {name: shard for name, shard in role.targets.items() if shard}
         targets = {name: torch.empty(s.shape, dtype=s.dtype, device=home) for name, s in shards.items()}
-    with torch.inference_mode():  # in which an engine's weights may have been made
-        arena = torch.empty(role.staging, dtype=torch.uint8, device=wire)
-        for round_ in role.rounds:
-            _run_round(round_, {"source": sources, "target": targets}, arena, group_of(plan._ranks, wire))
+    given = {
+        f"{side}/{name}": t
+        for side, end in (("source", sources), ("target", targets))
+        for name, t in end.items()
+    }
+    with torch.inference_mode(), channel.reserved(tag_of(digest)):  # an engine's weights may need that mode
+        role.executor.run(given, home, channel, tag_of(digest))
     return targets if out is None else {name: out[name] for name in targets}
 
 
@@ -90,7 +94,7 @@ def _check_job(plan: ModelPlan) -> None:
     if not isinstance(plan, ModelPlan):
         raise RedistError(f"plan must be a ModelPlan from redist.plan_model, not {shown(plan)}")
     backends()
-    last, size = max(plan._ranks, default=0), dist.get_world_size()
+    last, size = max(model_ranks(plan), default=0), dist.get_world_size()
     if last >= size:
         raise RedistError(f"the plan needs rank {last}, but the job has {size} ranks")
 
@@ -111,33 +115,5 @@ def _home(device: torch.device | str | None, tensors: Sequence[torch.Tensor]) ->
 def _wire(home: torch.device) -> torch.device:
     """Where messages lie. Its type follows from the process group alone, so that all ranks agree."""
     if not _has_nccl():
-        return wire_device(torch.device("cpu"))
+        return torch.device("cpu")
     return home if home.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
-
-
-def _run_round(round_: Round, tensors: Mapping[str, Tensors], arena: torch.Tensor, group: Any) -> None:
-    sizes = [message.nbytes for message in (*round_.sends, *round_.receives)]
-    buffers = iter(arena.split([*sizes, len(arena) - sum(sizes)]))
-    outgoing = [(message, next(buffers)) for message in round_.sends]
-    incoming = [(message, next(buffers)) for message in round_.receives]
-    for message, buffer in outgoing:
-        for part, staged in _views(message, buffer, tensors):
-            staged.copy_(part)
-    works = post(group, [(m.peer, flat) for m, flat in outgoing], [(m.peer, flat) for m, flat in incoming])
-    for old, new in round_.copies:
-        tensors[new.side][new.name][new.index].copy_(tensors[old.side][old.name][old.index])
-    wait(works)
-    for message, buffer in incoming:
-        for part, staged in _views(message, buffer, tensors):
-            part.copy_(staged)
-
-
-def _views(
-    message: Message, buffer: torch.Tensor, tensors: Mapping[str, Tensors]
-) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Each part of a message in its tensor, and in the buffer."""
-    for part, staged in zip(message.parts, buffer.split([part.nbytes for part in message.parts])):
-        view = tensors[part.side][part.name][part.index]
-        if staged.storage_offset() % view.itemsize:  # padding would count as staging, so there is none
-            view = view.unsqueeze(-1).view(torch.uint8)
-        yield view, staged.view(view.dtype).view(view.shape)

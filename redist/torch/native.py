@@ -1,4 +1,4 @@
-"""Steps as the back end's own collectives, for NCCL, whose rings and trees spare the slow links.
+"""Collective calls as the back end's own, for NCCL, whose rings and trees spare the slow links.
 
 gloo offers the same three, but its all-gather copies the result once more, and its reduce-scatter is
 an all-reduce that sends twice the bytes. NCCL's all-to-all is itself a batch of messages.
@@ -6,79 +6,54 @@ an all-reduce that sends twice the bytes. NCCL's all-to-all is itself a batch of
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 
-from redist.ops import Action, Message
-from redist.torch.actions import Setting, is_box
-from redist.torch.groups import group_of
-from redist.torch.wire import as_bytes, fits, pack_into, packed, unpadded
-
-Runner = Callable[[Action, torch.Tensor, torch.Tensor, Setting], None]
+from redist.program import CollectiveCall, Part
+from redist.torch.buffers import Buffers
+from redist.torch.groups import Channel, own_group
 
 BACKENDS = {"nccl"}
 _OPS = {"sum": "SUM", "prod": "PRODUCT", "max": "MAX", "min": "MIN"}
-_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-_DTYPES |= {torch.int8, torch.uint8, torch.int32, torch.int64}
+_DTYPES = {"float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64"}
 
 
-def native_runner(action: Action, setting: Setting) -> Runner | None:
-    if setting.backend not in BACKENDS or len(action.group) < 2:
-        return None
-    if action.reduce in _OPS and setting.dtype in _DTYPES:
-        return _all_reduce if action.op == "all_reduce" else _reduce_scatter
-    return _all_gather if action.op == "concat" else None
+def can_run(call: CollectiveCall, dtype: str) -> bool:
+    return len(call.group) > 1 and (call.op == "concat" or (call.reduce in _OPS and dtype in _DTYPES))
 
 
-def _all_gather(action: Action, old: torch.Tensor, new: torch.Tensor, setting: Setting) -> None:
-    receives = sorted(action.receives, key=lambda message: message.peer)
-    direct = _lie_in_rows(new, receives, action.padded)
-    rows = new.view(-1) if direct else setting.empty(len(receives) * action.padded)
-    tile = packed(old[action.sends[0].index], action.padded, setting.wire)  # all members want the same
-    dist.all_gather_single(as_bytes(rows), as_bytes(tile), _group(action, setting))
-    if not direct:
-        for message, row in zip(receives, rows.view(len(receives), -1)):
-            new[message.index] = unpadded(row, message.shape)
-
-
-def _reduce_scatter(action: Action, old: torch.Tensor, new: torch.Tensor, setting: Setting) -> None:
-    sends = sorted(action.sends, key=lambda message: message.peer)
-    if _lie_in_rows(old, sends, action.padded):
-        rows = old.view(-1)
-    else:
-        rows = setting.empty(len(sends) * action.padded)
-        for message, row in zip(sends, rows.view(len(sends), -1)):
-            pack_into(row, old[message.index])
-    direct = fits(new, action.padded, setting.wire)
-    row = new.view(-1) if direct else setting.empty(action.padded)
-    typed = row.view(setting.dtype), rows.view(setting.dtype)
-    dist.reduce_scatter_single(*typed, _op(action), _group(action, setting))
-    if not direct:
-        new.copy_(unpadded(row, new.shape))
-
-
-def _all_reduce(action: Action, old: torch.Tensor, new: torch.Tensor, setting: Setting) -> None:
-    dist.all_reduce(new.view(old.shape).copy_(old).view(setting.dtype), _op(action), _group(action, setting))
-
-
-def _lie_in_rows(buffer: torch.Tensor, messages: Sequence[Message], padded: int) -> bool:
-    """Whether the buffer is just the messages end to end, none of them short."""
-    if not (
-        buffer.is_contiguous() and buffer.numel() == len(messages) * padded and all(map(is_box, messages))
-    ):
-        return False
-    parts = [buffer[message.index] for message in messages]
-    return all(
-        fits(part, padded, buffer.device) and part.storage_offset() == buffer.storage_offset() + row * padded
-        for row, part in enumerate(parts)
+def run_call(call: CollectiveCall, buffers: Buffers, channel: Channel) -> None:
+    group, dtype = own_group(tuple(sorted(call.group)), channel.wire), buffers.dtype(call.sends[0])
+    op = call.reduce and getattr(dist.ReduceOp, _OPS[call.reduce] if call.scale == 1 else "AVG")
+    if call.op == "all_reduce":
+        dist.all_reduce(buffers.box(*call.receives).copy_(buffers.box(*call.sends)).view(dtype), op, group)
+        return
+    # The group counts its members in the order of their ranks. One side is the same part for all of them.
+    sends, receives = (
+        [part for _, part in sorted(zip(call.group, end))] for end in (call.sends, call.receives)
     )
+    sends, receives = (sends, receives[:1]) if call.reduce else (sends[:1], receives)
+    (given, in_place), (result, lands_in_place) = (
+        _rows(end, call.padded, buffers) for end in (sends, receives)
+    )
+    for part, row in () if in_place else zip(sends, given.zero_()):
+        row[: part.elements].view(part.shape).copy_(buffers.values(part))
+    if call.reduce:
+        dist.reduce_scatter_single(result.view(-1).view(dtype), given.view(-1).view(dtype), op, group)
+    elif call.padded:
+        dist.all_gather_single(result.view(-1).view(torch.uint8), given.view(-1).view(torch.uint8), group)
+    for part, row in () if lands_in_place else zip(receives, result):
+        buffers.write(part, row[: part.elements].view(part.shape), dtype)
 
 
-def _op(action: Action) -> dist.ReduceOp:
-    return getattr(dist.ReduceOp, _OPS[str(action.reduce)] if action.scale == 1 else "AVG")
-
-
-def _group(action: Action, setting: Setting) -> dist.ProcessGroup:
-    return group_of(tuple(sorted(action.group)), setting.wire)
+def _rows(parts: Sequence[Part], padded: int, buffers: Buffers) -> tuple[torch.Tensor, bool]:
+    """A row for each part: their own memory, if they lie end to end and none is short."""
+    tensor, first = buffers.tensor(parts[0].buffer), parts[0].offset
+    if tensor.is_contiguous() and all(
+        part.is_dense and (part.offset, part.elements) == (first + row * padded, padded)
+        for row, part in enumerate(parts)
+    ):
+        return buffers.box(Part(parts[0].buffer, first, (len(parts), padded), (padded, 1))), True
+    return tensor.new_empty((len(parts), padded)), False

@@ -1,6 +1,6 @@
 """Proves a plan from regions and partial terms, without allocating the tensor.
 
-Each step is checked against its own two layouts, on the tables that its actions are read from.
+Each step is checked against its own two layouts, on the tables that its programs are read from.
 A quick test on whole tables clears most ranks. Any others are then gone through piece by piece,
 which decides, and finds the region to name.
 """
@@ -36,16 +36,25 @@ from redist.ops import (
     overlap_of,
     relocate_suppliers,
 )
-from redist.verify.regions import box_text, check_supplied, fault, tile_text
+from redist.program import Topology
+from redist.verify.boxes import box_text, check_supplied, fault, tile_text
+from redist.verify.programs import check_lowering
 
 
-def verify_steps(source: Layout, target: Layout, steps: Sequence[Step], dtype: str) -> None:
-    """Raise WrongPlanError unless the steps turn `source` into `target`."""
+def verify_steps(
+    source: Layout, target: Layout, steps: Sequence[Step], dtype: str, topology: Topology | None = None
+) -> None:
+    """Raise WrongPlanError unless the steps turn `source` into `target`.
+
+    Given the `topology` that they will run on, their programs are checked too.
+    """
     for number, step in enumerate(steps, 1):
         with _at(number, f"step {number} ({step.op})"):
             if step.result.unreduced:
                 check_reduction(step.result.reduce, dtype)
             _check_step(step)
+            if topology:
+                check_lowering(step, dtype, topology)
     last = steps[-1].result if steps else source
     if last != target:
         place = f"after step {len(steps)}, the last" if steps else "with no steps"

@@ -1,95 +1,217 @@
-"""Finds and names the region that one rank lacks or gets twice."""
+"""Strided regions, with which following a buffer costs the same at any size.
+
+A region is the points that some nested loops visit. A point has a few coordinates, and each loop adds a
+fixed step to them. In a buffer there are two: the flat PLACE in the buffer, and the flat number of the
+tensor's ELEMENT that lies there. Columns 2:4 of a (3, 4) tensor, in a buffer of their own, are
+
+    first (0, 2);  3 times step (2, 4);  2 times step (1, 1)
+
+A reshape therefore changes nothing, and all else is `divided` and `clipped`, which cut a region only
+where a quotient would carry or a bound falls inside it.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Iterator
-from typing import SupportsInt
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
+from redist.errors import RedistError
 
-from redist.errors import WrongPlanError
-from redist.layout.overlap import Overlap
-from redist.layout.tiles import Tiles
+PLACE, ELEMENT, LAST = 0, 1, -1
+MAX_REGIONS = 2**16
+_END = 2**63
 
-_SHOWN_INTERVALS = 3
-
-
-def fault(rank: SupportsInt, what: str) -> WrongPlanError:
-    return WrongPlanError(f"rank {int(rank)} {what}", rank=int(rank))
+Point = tuple[int, ...]
 
 
-def box_text(start: Iterable[int], stop: Iterable[int]) -> str:
-    return f"[{', '.join(f'{a}:{b}' for a, b in zip(start, stop))}]"
+class Loop(NamedTuple):
+    step: Point  # never negative
+    size: int  # at least 2
 
 
-def tile_text(tiles: Tiles, position: int | np.integer) -> str:
-    sides = []
-    for blocks, block in zip(tiles.blocks, tiles.block):
-        intervals = [f"{a}:{b}" for a, b in blocks.intervals(block[position])] or ["0:0"]
-        sides.append("+".join(intervals[:_SHOWN_INTERVALS] + ["..."] * (len(intervals) > _SHOWN_INTERVALS)))
-    return f"[{', '.join(sides)}]"
+class Region(NamedTuple):
+    """Loops are in falling order of place, and one step of each passes all of the later ones."""
+
+    first: Point
+    loops: tuple[Loop, ...]
+    terms: Any
+
+    @property
+    def size(self) -> int:
+        return math.prod([loop.size for loop in self.loops])
+
+    def reach(self, coordinate: int) -> int:
+        return sum([step[coordinate] * (size - 1) for step, size in self.loops])
+
+    def mapped(self, linear: Callable[[Point], Point]) -> Region:
+        loops = tuple([Loop(linear(step), size) for step, size in self.loops])
+        return Region(linear(self.first), loops, self.terms)
+
+    def moved(self, coordinate: int, by: int) -> Region:
+        first = list(self.first)
+        first[coordinate] += by
+        return Region(tuple(first), self.loops, self.terms)
+
+    def part(self, loop: int, start: int, *sizes: int) -> Region:
+        """The points from `start` on along a loop, which becomes loops of the given sizes."""
+        step, inner = self.loops[loop].step, math.prod(sizes)
+        new = []
+        for size in sizes:
+            inner //= size
+            if size > 1:
+                new.append(Loop(tuple([inner * s for s in step]), size))
+        first = tuple([at + start * s for at, s in zip(self.first, step)])
+        return Region(first, (*self.loops[:loop], *new, *self.loops[loop + 1 :]), self.terms)
 
 
-def check_supplied(
-    overlap: Overlap,
-    old: np.ndarray,
-    position: int | np.integer,
-    boxes: tuple[np.ndarray, np.ndarray] | None = None,
-) -> None:
-    """Raise unless a new position gets each element of its tile exactly once from the positions `old`.
+def divided(regions: Iterable[Region], coordinate: int, base: int) -> list[Region]:
+    """The same points, with a coordinate cut to its remainder and the quotient added as the last."""
 
-    They send all that they share with it, or else one each of `boxes`, which lie inside the tile.
-    """
-    rank, offered = overlap.new.ranks[position], old[old >= 0]
-    shares_heads = any(blocks.shares_heads for blocks in overlap.old.blocks)
-    if boxes is None:
-        old = old[overlap.shared(old, np.full_like(old, position)) > 0]
-        tiles = overlap.old.tile[old]
-        pair, start, shape = overlap.boxes(old, np.full_like(old, position))
-        old, stop, may_clash = old[pair], start + shape, len(np.unique(tiles)) < len(tiles)
+    def split(point: Point) -> Point:
+        parts = [*point, point[coordinate] // base]
+        parts[coordinate % len(point)] %= base
+        return tuple(parts)
+
+    waiting, done = list(regions), []
+    while waiting:
+        region = waiting.pop()
+        carrying = [(s[coordinate], loop) for loop, (s, _) in enumerate(region.loops) if s[coordinate] % base]
+        reach = sum([step % base * (region.loops[loop].size - 1) for step, loop in carrying])
+        excess = region.first[coordinate] % base + reach - (base - 1)
+        if excess <= 0:
+            done.append(region.mapped(split))
+            continue
+        step, loop = max(carrying)
+        size, period = region.loops[loop].size, base // math.gcd(base, step)
+        head = (size // period, period) if size > period else (max(1, size + -excess // (step % base)),)
+        taken = math.prod(head)
+        waiting.append(region.part(loop, 0, *head))
+        if taken < size:
+            waiting.append(region.part(loop, taken, size - taken))
+        if len(done) > MAX_REGIONS:
+            raise RedistError(
+                f"the reshapes scatter a tile into more than the limit of {MAX_REGIONS:,} regions; "
+                "check the programs on a smaller tensor"
+            )
+    return done
+
+
+def clipped(regions: Iterable[Region], coordinate: int, low: int, high: int) -> Iterator[Region]:
+    """The points whose coordinate is in `range(low, high)`."""
+    for region in regions:
+        first, reach = region.first[coordinate], region.reach(coordinate)
+        if low <= first and first + reach < high:
+            yield region
+        elif max(low, first) < min(high, first + reach + 1):
+            step, size, loop = max((s[coordinate], size, loop) for loop, (s, size) in enumerate(region.loops))
+            rest = reach - step * (size - 1)
+            touching, inside, leaving, outside = (
+                min(max(-((first - edge) // step), 0), size) for edge in (low - rest, low, high - rest, high)
+            )
+            leaving = max(inside, leaving)
+            if inside < leaving:
+                yield region.part(loop, inside, leaving - inside)
+            for row in (*range(touching, inside), *range(leaving, outside)):
+                yield from clipped([region.part(loop, row, 1)], coordinate, low, high)
+
+
+def side_by_side(first: Sequence[Region], second: Sequence[Region]) -> Iterator[tuple[Region, Any]]:
+    """The points of one buffer, with the element that another has at the same place as a third
+    coordinate, and that one's terms."""
+    twins = {region[:2]: region for region in second}
+    for region in first:
+        if twin := twins.get(region[:2]):
+            yield region.mapped(lambda point: (*point, point[ELEMENT])), twin.terms
+            continue
+        for other in second:
+            for shared in _shared(region, other):
+                yield shared, other.terms
+
+
+def _shared(region: Region, other: Region) -> list[Region]:
+    start = other.first[PLACE]
+    # The two new coordinates are the other's element, and the part of the place not yet accounted for.
+    parts = [
+        part.mapped(lambda point: (*point, 0, point[PLACE])).moved(2, other.first[ELEMENT]).moved(3, -start)
+        for part in clipped([region], PLACE, start, start + other.reach(PLACE) + 1)
+    ]
+    for (place_step, element_step), size in other.loops:
+        parts = [
+            part.mapped(lambda p: (*p[:2], p[2] + p[4] * element_step, p[3]))  # noqa: B023
+            for part in clipped(divided(parts, 3, place_step), LAST, 0, size)
+        ]
+    return [part.mapped(lambda point: point[:3]) for part in clipped(parts, 3, 0, 1)]
+
+
+def outside(regions: Iterable[Region], other: Region) -> list[Region]:
+    """The points at whose places `other` has none."""
+    regions, start = list(regions), other.first[PLACE]
+    stop = start + other.reach(PLACE) + 1
+    found = [*clipped(regions, PLACE, 0, start), *clipped(regions, PLACE, stop, _END)]
+    # The new coordinate is the part of the place that `other`'s loops have not yet accounted for.
+    left = [r.mapped(lambda p: (*p, p[PLACE])).moved(2, -start) for r in clipped(regions, PLACE, start, stop)]
+    for (place_step, _), size in other.loops:
+        left = divided(left, 2, place_step)
+        found += clipped(left, LAST, size, _END)
+        left = [region.mapped(lambda point: point[:3]) for region in clipped(left, LAST, 0, size)]
+    return [region.mapped(lambda point: point[:2]) for region in (*found, *clipped(left, 2, 1, _END))]
+
+
+def in_order(region: Region) -> Iterator[Region]:
+    """A region whose places have changed, with its loops nested again."""
+    region = region._replace(loops=tuple(sorted(region.loops, reverse=True)))
+    if _nest(region.loops):
+        yield region
     else:
-        (start, stop), may_clash = boxes, True
-    if shares_heads:  # copies of a head are the same values
-        distinct = np.unique(np.hstack([start, stop]), axis=0, return_index=True)[1]
-        old, start, stop = old[distinct], start[distinct], stop[distinct]
-    for a, b in _clashes(start, stop) if may_clash else ():
-        region = box_text(np.maximum(start[a], start[b]), np.minimum(stop[a], stop[b]))
-        senders = " and ".join(map(str, overlap.old.ranks[old[[a, b]]]))
-        raise fault(rank, f"gets {region} twice, from ranks {senders}")
-    if (stop - start).prod(1).sum() < overlap.new.elements[position]:
-        has = ", ".join(f"{tile_text(overlap.old, p)} of rank {overlap.old.ranks[p]}" for p in offered[:3])
-        instead = f"another region instead: {has}{', ...' * (len(offered) > 3)}" if has else "nothing"
-        raise fault(rank, f"lacks {_gap(overlap.new, position, start, stop)}; it has {instead}")
+        for start in range(region.loops[0].size):
+            yield from in_order(region.part(0, start, 1))
 
 
-def _clashes(start: np.ndarray, stop: np.ndarray) -> Iterator[np.ndarray]:
-    """Pairs of boxes that overlap, found a few rows at a time to bound the memory."""
-    for first in range(0, len(start), 256):
-        rows = np.arange(first, min(first + 256, len(start)))
-        clash = rows[:, None] < np.arange(len(start))
-        for low, high in zip(start.T, stop.T):
-            clash &= np.maximum(low[rows, None], low) < np.minimum(high[rows, None], high)
-        yield from np.argwhere(clash) + np.array([first, 0])
+def merged(regions: Iterable[Region]) -> tuple[Region, ...]:
+    """The same points in few regions: evenly spaced regions of one form become one."""
+    current = [_simplified(region) for region in regions]
+    while len(current) > 1:
+        alike = defaultdict(list)
+        for region in sorted(current, key=lambda region: region.first):
+            alike[region.loops, region.terms].append(region)
+        fewer = [region for row in alike.values() for region in _stacked(row)]
+        if len(fewer) == len(current):
+            break
+        current = fewer
+    return tuple(current)
 
 
-def _gap(tiles: Tiles, position: int | np.integer, start: np.ndarray, stop: np.ndarray) -> str:
-    """A box of a tile that none of some disjoint boxes touches, found by halving."""
+def _stacked(row: Sequence[Region]) -> Iterator[Region]:
+    gaps = [tuple([b - a for a, b in zip(p.first, q.first)]) for p, q in zip(row, row[1:])]  # noqa: RUF007
+    at = 0
+    while at < len(row):
+        region, count = row[at], 1
+        while at + count < len(row) and gaps[at + count - 1] == gaps[at] and min(gaps[at]) >= 0:
+            count += 1
+        if count > 1:
+            loops = tuple(sorted([*region.loops, Loop(gaps[at], count)], reverse=True))
+            region, count = (
+                (_simplified(region._replace(loops=loops)), count) if _nest(loops) else (region, 1)
+            )
+        yield region
+        at += count
 
-    def is_short(low: np.ndarray, high: np.ndarray) -> tuple[bool, bool]:
-        covered = (np.minimum(stop, high) - np.maximum(start, low)).clip(0).prod(1).sum()
-        return covered < (high - low).prod(), covered == 0
 
-    pieces = itertools.product(
-        *(blocks.intervals(b[position]) for blocks, b in zip(tiles.blocks, tiles.block))
-    )
-    low, high = next(box for piece in pieces if is_short(*(box := np.array(piece).reshape(-1, 2).T))[0])
-    while not is_short(low, high)[1]:
-        edges = np.vstack([start, stop])
-        row, dim = np.argwhere((low < edges) & (edges < high))[0]
-        below = np.where(np.arange(len(low)) == dim, edges[row], high)
-        if is_short(low, below)[0]:
-            high = below
-        else:
-            low = np.where(np.arange(len(low)) == dim, edges[row], low)
-    return box_text(low, high)
+def _nest(loops: Sequence[Loop]) -> bool:
+    reach = 0
+    for step, size in reversed(loops):
+        if step[PLACE] <= reach:
+            return False
+        reach += step[PLACE] * (size - 1)
+    return True
+
+
+def _simplified(region: Region) -> Region:
+    loops: list[Loop] = []
+    for step, size in region.loops:
+        if loops and loops[-1].step == tuple([size * s for s in step]):
+            size *= loops.pop().size
+        loops.append(Loop(step, size))
+    return Region(region.first, tuple(loops), region.terms)

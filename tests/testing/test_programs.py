@@ -11,7 +11,7 @@ from redist.cost import load_cluster
 from redist.testing import check_function, check_programs, check_steps
 from redist.testing.calls import read_programs
 from redist.testing.machine import Machine
-from redist.testing.patches import side_by_side
+from redist.verify.regions import side_by_side
 
 MESH = Mesh({"dp": 2, "tp": 2})
 
@@ -199,11 +199,11 @@ def random_run(rng, arrays):
     return programs
 
 
-def spelled_out(patches, size, coordinate=1):
+def spelled_out(regions, size, coordinate=1):
     flat, seen = np.full(size, -1), 0
-    for patch in patches:
-        points = np.array([patch.first])
-        for step, count in patch.axes:
+    for region in regions:
+        points = np.array([region.first])
+        for step, count in region.loops:
             points = (points[:, None] + np.arange(count)[:, None] * step).reshape(-1, len(step))
         flat[points[:, 0]], seen = points[:, coordinate], seen + len(points)
     assert seen == size
@@ -223,8 +223,8 @@ def test_regions_follow_numpy_through_any_calls(seed):
     for rank, array in arrays.items():
         buffer = machine.processes[rank].buffer
         assert buffer.shape == array.shape
-        assert (spelled_out(buffer.patches, array.size) == array.ravel()).all()
-        paired = [patch for patch, _ in side_by_side(machine.processes[0].buffer.patches, buffer.patches)]
+        assert (spelled_out(buffer.regions, array.size) == array.ravel()).all()
+        paired = [region for region, _ in side_by_side(machine.processes[0].buffer.regions, buffer.regions)]
         assert (spelled_out(paired, array.size, 2) == array.ravel()).all()
 
 

@@ -14,7 +14,7 @@ from torch.distributed.distributed_c10d import _world
 import redist
 import redist.torch
 from redist import Layout, Mesh, RedistError
-from redist.torch import groups
+from redist.torch import groups, native
 from tests.torch.pool import Pool
 
 
@@ -99,14 +99,17 @@ def overlapping_groups():
     sets = [[1, 0], [1, 2, 3], [5, 3, 0, 1], [4, 5], [2, 4, 0]]
     for ranks in sets:
         gather(ranks)
-    with mock.patch.object(groups, "_new_group") as new_group:
-        for ranks in sets:
-            gather(ranks[::-1])
-    new_group.assert_not_called()
     assert len(_world.pg_names) == named, "new_group's local synchronisation relies on this count"
+    with mock.patch.object(native, "BACKENDS", {"gloo"}):
+        for ranks in sets:
+            gather(ranks)
+        with mock.patch.object(groups, "new_registered_group") as new_group:
+            for ranks in sets:
+                gather(ranks[::-1])
+    new_group.assert_not_called()
 
 
-def test_groups_need_only_their_members_are_reused_and_stay_out_of_torchs_count(six_ranks):
+def test_gloo_needs_no_groups_and_nccls_need_only_their_members_and_are_reused(six_ranks):
     six_ranks.run(overlapping_groups)
 
 

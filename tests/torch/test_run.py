@@ -16,6 +16,7 @@ import redist.torch
 from redist import Layout, Mesh
 from redist.base.dtypes import ITEMSIZE, REDUCTIONS, numpy_dtype
 from redist.torch import native
+from redist.torch.arithmetic import plain_dtype
 from tests import oracle
 from tests.problems import ARRANGEMENTS, any_problem, corpus, ends, even_problem
 
@@ -23,13 +24,14 @@ SMALL = [arrangement for arrangement in ARRANGEMENTS if math.prod(arrangement) <
 SQUARE = Mesh({"a": 2, "b": 2})
 
 
-def as_tensor(array):
+def as_tensor(array, dtype=None):
     raw = torch.tensor(np.frombuffer(array.tobytes(), np.uint8))
-    dtype = getattr(torch, array.dtype.name)
+    dtype = getattr(torch, dtype or array.dtype.name)
     return raw.view(dtype).reshape(array.shape) if array.size else torch.empty(array.shape, dtype=dtype)
 
 
 def as_array(tensor, dtype):
+    tensor = tensor.view(plain_dtype(tensor.dtype))
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.flatten().cpu())
     return np.frombuffer(flat.view(torch.uint8).numpy().tobytes(), numpy_dtype(dtype)).reshape(tensor.shape)
 
@@ -62,9 +64,11 @@ def run_cases(cases, collectives, device):
         for number, (record, shards) in enumerate(cases):
             plan = redist.Plan.from_dict(record)
             given = shards.get(dist.get_rank())
-            shard = torch.empty(0, device=device) if given is None else as_tensor(given).to(device)
+            shard = (
+                torch.empty(0, device=device) if given is None else as_tensor(given, plan.dtype).to(device)
+            )
             if number % 2 and shard.ndim > 1:
-                shard = shard.mT.contiguous().mT
+                shard = shard.view(plain_dtype(shard.dtype)).mT.contiguous().mT.view(shard.dtype)
             with counted_bytes() as counts:
                 result = redist.torch.run(plan, shard)
             assert given is None or as_array(shard, plan.dtype).tobytes() == given.tobytes()

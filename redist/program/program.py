@@ -1,0 +1,107 @@
+"""What one rank does: rounds of messages, collectives and local work on parts of named buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import NamedTuple
+
+from redist.program.parts import Part, Shape
+
+SOURCE, TARGET = "source", "target"  # a step's buffers
+
+
+class Buffer(NamedTuple):
+    shape: Shape
+    dtype: str
+
+
+class Message(NamedTuple):
+    """Its parts end to end, each row by row, then `padding` elements that mean nothing.
+
+    In a round, the messages between two ranks match in order. One to the rank itself is a copy.
+    """
+
+    peer: int
+    parts: tuple[Part, ...]
+    padding: int = 0
+
+
+class CollectiveCall(NamedTuple):
+    """A part to and from each member of `group`, in that order, each `padded` to one length on the wire.
+
+    With `reduce`, all the receives are one part, in which they are combined and multiplied by `scale`.
+    An all-reduce has only one send and one receive: whole buffers.
+    """
+
+    op: str
+    group: tuple[int, ...]
+    sends: tuple[Part, ...]
+    receives: tuple[Part, ...]
+    padded: int = 0
+    reduce: str | None = None
+    scale: Fraction = Fraction(1)
+
+
+class Copy(NamedTuple):
+    """Casts where the dtypes differ."""
+
+    source: Part
+    target: Part
+
+
+class Fill(NamedTuple):
+    """Writes the identity of a reduction; that of a sum is zero."""
+
+    target: Part
+    reduce: str = "sum"
+
+
+class Reduce(NamedTuple):
+    """Combines the terms in order, and multiplies by `scale`. The target may be one of the first two."""
+
+    terms: tuple[Part, ...]
+    target: Part
+    reduce: str
+    scale: Fraction = Fraction(1)
+
+
+class BlockScales(NamedTuple):
+    """Raises each of the source's `scales` until the source, divided by them, fits its `dtype`."""
+
+    source: Part
+
+    @property
+    def target(self) -> Part:
+        assert self.source.scales is not None
+        return self.source.scales.grid
+
+
+Work = Copy | Fill | Reduce | BlockScales
+
+
+class Round(NamedTuple):
+    """The messages, or the call, all travel at once and read only what earlier rounds wrote.
+
+    Then the work is done, in order.
+    """
+
+    sends: tuple[Message, ...] = ()
+    receives: tuple[Message, ...] = ()
+    work: tuple[Work, ...] = ()
+    call: CollectiveCall | None = None
+
+
+class Program(NamedTuple):
+    """The caller gives the buffers that it has. An executor makes the others when they are first written.
+
+    Those in `scratch` are dropped after their last use.
+    """
+
+    buffers: Mapping[str, Buffer]
+    rounds: tuple[Round, ...]
+    scratch: frozenset[str] = frozenset()
+
+
+def parts_read(work: Work) -> tuple[Part, ...]:
+    return () if isinstance(work, Fill) else work.terms if isinstance(work, Reduce) else (work.source,)

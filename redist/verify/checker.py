@@ -1,0 +1,189 @@
+"""Follows all ranks' programs region by region, as an executor would follow their values.
+
+It knows nothing of steps or of how they were lowered, so it catches what the proof on layouts cannot: a
+part in the wrong place, a message without its other end, or a read of what was never written.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from redist.program import (
+    BlockScales,
+    Copy,
+    Fill,
+    Message,
+    Part,
+    Program,
+    Reduce,
+    Round,
+    Shape,
+    Work,
+    row_major,
+)
+from redist.verify.boxes import fault
+from redist.verify.contents import Contents, box_texts, reduced
+from redist.verify.regions import Loop, Region, in_order, merged, outside, side_by_side
+
+Memory = dict[str, tuple[Region, ...]]  # what each buffer of a rank holds
+
+
+class Tensor(NamedTuple):
+    """What the programs move. `wanted` is each rank's memory at the end, which says what a fill is for."""
+
+    shape: Shape
+    wanted: Mapping[int, Memory]
+    reduce: str = "sum"  # the one reduction that may combine terms
+    fill: str = "sum"  # the one whose identity may be written
+    shares_heads: bool = False  # several ranks may send the same head
+
+
+def follow(programs: Mapping[int, Program], given: Mapping[int, Memory], tensor: Tensor) -> dict[int, Memory]:
+    """Each rank's memory after programs that have no calls left, or a WrongPlanError."""
+    ranks = {rank: _Rank(rank, program, given.get(rank, {}), tensor) for rank, program in programs.items()}
+    for rounds in itertools.zip_longest(
+        *(program.rounds for program in programs.values()), fillvalue=Round()
+    ):
+        mail = defaultdict(list)
+        for rank, round_ in zip(ranks.values(), rounds):
+            for message in round_.sends:
+                mail[rank.number, message.peer].append(
+                    (rank.form(message), list(map(rank.read, message.parts)))
+                )
+        for rank, round_ in zip(ranks.values(), rounds):
+            arrived: list[tuple[Part, Contents]] = []
+            for message in round_.receives:
+                if not mail[message.peer, rank.number]:
+                    raise fault(rank.number, f"waits for a message that rank {message.peer} does not send")
+                form, contents = mail[message.peer, rank.number].pop(0)
+                if form != rank.form(message):
+                    raise fault(
+                        rank.number, f"expects {rank.form(message)} of rank {message.peer}, not {form}"
+                    )
+                arrived += zip(message.parts, contents)
+            rank.write(arrived, [part for message in round_.sends for part in message.parts])
+            for work in round_.work:
+                rank.do(work)
+        for sender, receiver in (pair for pair, letters in mail.items() if letters):
+            raise fault(sender, f"sends a message that rank {receiver} never receives")
+    return {number: rank.memory for number, rank in ranks.items()}
+
+
+class _Rank:
+    def __init__(self, number: int, program: Program, memory: Memory, tensor: Tensor) -> None:
+        self.number, self.buffers, self.tensor = number, program.buffers, tensor
+        self.memory, self.read_only = dict(memory), set(memory)
+
+    def form(self, message: Message) -> tuple[object, ...]:
+        """What both ends must agree on for the bytes to mean the same."""
+        parts = [(part.dtype or self.buffers[part.buffer].dtype, part.elements) for part in message.parts]
+        return *parts, message.padding
+
+    def text(self, region: Region) -> str:
+        return box_texts(region, self.tensor.shape)[0]
+
+    def read(self, part: Part, memory: Memory | None = None) -> Contents:
+        held = (memory or self.memory).get(part.buffer, ())
+        found = [
+            ordered
+            for region, terms in side_by_side(list(_places(part)), held)
+            for ordered in in_order(region.mapped(lambda point: point[1:])._replace(terms=terms))
+        ]
+        if sum([region.size for region in found]) < part.elements:
+            raise fault(self.number, f"reads {_part_text(part)} before it is written")
+        return Contents(part.shape, merged(found))
+
+    def write(self, writes: Sequence[tuple[Part, Contents]], in_flight: Sequence[Part] = ()) -> None:
+        """Writes that happen at once, while the parts `in_flight` are being sent."""
+        new: dict[str, list[Region]] = defaultdict(list)
+        for part, contents in writes:
+            size = int(np.prod(self.buffers[part.buffer].shape))
+            places = [region.mapped(lambda point: point[::-1]) for region in _places(part)]
+            if part.buffer in self.read_only or any(r.first[1] + r.reach(1) >= size for r in places):
+                raise fault(self.number, f"writes {_part_text(part)}, which is not there to be written")
+            if contents.size != part.elements:
+                raise fault(self.number, f"writes {contents.size} elements to {_part_text(part)}")
+            for region, _ in side_by_side(contents.regions, places):
+                new[part.buffer] += in_order(region.mapped(lambda point: point[:0:-1]))
+        for buffer, regions in new.items():
+            old, fresh = list(self.memory.get(buffer, ())), list[Region]()
+            sent = [place for part in in_flight if part.buffer == buffer for place in _places(part)]
+            for region in merged(regions):
+                fresh = [*self._overwritten(fresh, region, at_once=True), region]
+                if (rest := self._overwritten(old, region, at_once=False)) is not old:
+                    if not self.tensor.shares_heads and any(side_by_side(sent, [region])):
+                        raise fault(
+                            self.number, f"receives {self.text(region)} into what it is still sending"
+                        )
+                    old = rest
+            self.memory[buffer] = merged([*old, *fresh])
+
+    def _overwritten(self, held: list[Region], region: Region, *, at_once: bool) -> list[Region]:
+        """What is left of `held` beside a new region: that very list, if they do not meet."""
+        meetings = list(side_by_side(held, [region]))
+        for met, terms in meetings:
+            same = met.terms == terms and met.first[1] == met.first[2]
+            if (same or at_once) and not (same and self.tensor.shares_heads):
+                raise fault(self.number, f"gets {self.text(met.mapped(lambda point: point[:2]))} twice")
+        return outside(held, region) if meetings else held
+
+    def do(self, work: Work) -> None:
+        match work:
+            case Copy(source, _):
+                contents = self.read(source)
+            case Fill(target, reduce):
+                self._check_operator(reduce, self.tensor.fill)
+                contents = self.read(target, self.tensor.wanted[self.number])
+                contents = contents._replace(
+                    regions=tuple(r._replace(terms=frozenset()) for r in contents.regions)
+                )
+            case Reduce(terms, _, reduce, scale):
+                contents, *others = map(self.read, terms)
+                if others:
+                    self._check_operator(
+                        reduce, "sum" if self.tensor.reduce == "mean" else self.tensor.reduce
+                    )
+                    ranks = [self.number] * len(terms)
+                    contents = reduced([contents, *others], ranks, reduce, self.tensor.shape)
+                scaled = [
+                    r._replace(terms=frozenset((t, w * scale) for t, w in r.terms)) for r in contents.regions
+                ]
+                contents = contents._replace(regions=tuple(scaled))
+                self._forget(work.target)
+            case BlockScales(source):
+                self.read(source)
+                return
+        self.write([(work.target, contents)])
+
+    def _forget(self, part: Part) -> None:
+        if held := self.memory.get(part.buffer):
+            self.memory[part.buffer] = tuple(functools.reduce(outside, _places(part), list(held)))
+
+    def _check_operator(self, used: str, due: str) -> None:
+        if used != due:
+            raise fault(self.number, f"works with a {used} where a {due} is pending")
+
+
+def _places(part: Part) -> Iterator[Region]:
+    """A part's points: each one's place in the buffer, and its number within the part."""
+    sides = []
+    for size, pick in zip(part.shape, part.picks or [None] * len(part.shape)):
+        edges = [0, *([] if pick is None else (np.flatnonzero(np.diff(pick) != 1) + 1).tolist()), size]
+        sides.append(
+            [(a if pick is None else int(pick[a]), a, b - a) for a, b in itertools.pairwise(edges) if a < b]
+        )
+    steps = list(zip(part.strides, row_major(part.shape)))
+    for runs in itertools.product(*sides):
+        place, number = (sum([run[end] * step[end] for run, step in zip(runs, steps)]) for end in (0, 1))
+        loops = tuple([Loop(step, size) for step, (_, _, size) in zip(steps, runs) if size > 1])
+        yield Region((part.offset + place, number), loops, None)
+
+
+def _part_text(part: Part) -> str:
+    return f"{list(part.shape)} elements at {part.offset} of its buffer {part.buffer!r}"

@@ -1,0 +1,122 @@
+"""Calls from several threads at once, the order of posting, and groups that the user gives."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import redist
+import redist.torch
+from redist import Layout, Mesh, RedistError
+from redist.cost.profiles import cluster_from_dict
+from redist.torch import groups
+from tests.torch.test_faults import gather, gather_plan
+
+MESH = Mesh({"x": 4})
+
+
+def job(kind, number):
+    """A gather of its own plan, whose messages are as long as every other's."""
+    ends = Layout(MESH, (8,), ["x"]), Layout(MESH, (8,), [None])
+    mine = torch.full((2,), 10.0 * number + dist.get_rank())
+    if kind == "transfer":
+        name = f"w{number}"
+        got = redist.torch.transfer(redist.plan_model({name: (*ends, "float32")}), {name: mine})[name]
+    else:
+        ends = [Layout(Mesh({f"x{number}": 4}), (8,), [axis]) for axis in (f"x{number}", None)]
+        got = redist.torch.run(redist.plan(*ends, dtype="float32"), mine, check=kind == "checked")
+    assert got.tolist() == [10 * number + rank for rank in range(4) for _ in range(2)]
+
+
+def in_opposite_orders(kinds):
+    def late(number):
+        time.sleep(0.2 * ((number + dist.get_rank()) % 2))
+        job(kinds[number], number)
+
+    with ThreadPoolExecutor(1) as pool:
+        background = pool.submit(late, 1)
+        late(0)
+        background.result()
+
+
+@pytest.mark.parametrize(
+    "kinds", [("run", "run"), ("run", "transfer"), ("transfer",) * 2, ("checked", "transfer")]
+)
+def test_different_plans_at_once_keep_their_data_apart(four_ranks, kinds):
+    four_ranks.run(in_opposite_orders, kinds)
+
+
+def same_plan_twice():
+    inside, release, real = threading.Event(), threading.Event(), groups.Channel.post
+
+    def held(*args):
+        inside.set()
+        release.wait(30)
+        return real(*args)
+
+    with mock.patch.object(groups.Channel, "post", held), ThreadPoolExecutor(1) as pool:
+        first = pool.submit(gather, [0, 1, 2, 3])
+        inside.wait(30)
+        with pytest.raises(RedistError, match="is running the same plan"):
+            gather([0, 1, 2, 3])
+        release.set()
+        first.result()
+
+
+def test_one_plan_from_two_threads_at_once_is_refused(four_ranks):
+    four_ranks.run(same_plan_twice)
+
+
+def without_tags():
+    with mock.patch.object(groups, "ORDERED_BACKENDS", {"gloo"}), mock.patch.dict(groups._users):
+        job("run", 0)
+        with ThreadPoolExecutor(1) as pool, pytest.raises(RedistError, match="cannot keep two threads"):
+            pool.submit(job, "run", 1).result()
+        job("run", 1)
+
+
+def test_a_back_end_without_tags_refuses_a_second_thread_on_every_rank(four_ranks):
+    four_ranks.run(without_tags)
+
+
+def posted_batches(algorithm):
+    levels = [{"name": "node", "size": 2}, {"name": "network"}]
+    links = [level | {"bandwidth": 1e6, "latency": 1e-4} for level in levels]
+    cluster = cluster_from_dict({"name": "pairs", "algorithm": algorithm, "levels": links})
+    source, target = (
+        Layout(MESH, (1001, 3), [None, None], unreduced="x"),
+        Layout(MESH, (1001, 3), [None, None]),
+    )
+    plan = redist.greedy_plan(source, target, dtype="int32", cluster=cluster)
+    term = torch.arange(3003, dtype=torch.int32).view(1001, 3)
+    with mock.patch.object(dist, "batch_isend_irecv", side_effect=dist.batch_isend_irecv) as post:
+        assert torch.equal(redist.torch.run(plan, term * (dist.get_rank() + 1)), term * 10)
+    batches = [call.args[0] for call in post.call_args_list]
+    for batch in batches:
+        is_send = [op.op is dist.isend for op in batch]
+        assert is_send == sorted(is_send), "a send was posted before its round's receives"
+    sends = [op for batch in batches for op in batch if op.op is dist.isend]
+    return sum(op.tensor.nbytes for op in sends if op.peer // 2 != dist.get_rank() // 2)
+
+
+@pytest.mark.parametrize(("algorithm", "crossings"), [("direct", 4), ("hierarchical", 2), ("ring", 2)])
+def test_receives_go_first_and_nodes_are_crossed_as_often_as_the_profile_says(
+    four_ranks, algorithm, crossings
+):
+    assert sum(four_ranks.run(posted_batches, algorithm)) == crossings * 3003 * 4
+
+
+def in_an_unregistered_group(folder):
+    if dist.get_rank() in (1, 3):
+        rank = {3: 0, 1: 1}[dist.get_rank()]
+        group = dist.ProcessGroupGloo(dist.FileStore(f"{folder}/store", 2), rank, 2)
+        plan, shard = gather_plan([0, 1]), torch.arange(12.0).chunk(2)[rank]
+        assert redist.torch.run(plan, shard, group=group, check=True).tolist() == list(range(12))
+
+
+def test_a_plan_runs_in_a_group_that_torch_has_not_registered(four_ranks, tmp_path):
+    four_ranks.run(in_an_unregistered_group, tmp_path)
