@@ -15,7 +15,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from redist.errors import RedistError, listed, shown
 from redist.layout import Layout, Mesh, blocks_of, cut_of, is_even
 from redist.layout.checks import checked_shape
-from redist.torch.strides import (
+from redist.layout.strides import (
     Stride,
     axis_order,
     guessed_factors,

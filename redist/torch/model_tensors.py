@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 
 from redist.errors import RedistError, located, shown
 from redist.layout import Layout, block_indices, blocks_of
+from redist.layout.strides import joined
 from redist.torch.layouts import spelling_of, to_layout
-from redist.torch.strides import joined
 
 Tensors = dict[str, torch.Tensor]
 
