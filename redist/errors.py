@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+_PAST_ANY_FLOAT = 2**1024
+
 
 class RedistError(ValueError):
     """The input is invalid, or no plan meets the request."""
@@ -62,10 +64,12 @@ def one_of(what: str, name: Any, choices: Collection[str]) -> str:
 
 
 def whole_number(what: str, value: Any, least: int = 0) -> int:
-    if type(value) is int and value >= least:
+    if type(value) is int and least <= value < _PAST_ANY_FLOAT:
         return value
     if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
         raise RedistError(f"{what} must be a whole number of at least {least}, not {shown(value)}")
+    if operator.index(value) >= _PAST_ANY_FLOAT:
+        raise RedistError(f"{what} has hundreds of digits; correct it")
     return operator.index(value)
 
 

@@ -66,7 +66,7 @@ class _Reader:
         self.text, self.at = text, 0
 
     def accept(self, pattern: str) -> str | None:
-        match = re.compile(rf"\s*({pattern})").match(self.text, self.at)
+        match = re.compile(rf"\s*+({pattern})").match(self.text, self.at)
         self.at = match.end() if match else self.at
         return match[1] if match else None
 
