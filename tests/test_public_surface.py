@@ -106,6 +106,5 @@ def test_no_package_uses_another_s_private_names():
                 found += [f"{place}:{node.lineno}: {name}" for name in names if name.startswith("_")]
     # A name that no package defines is a third party's.
     found += [text for package, name, text in uses if owners[name] and package not in owners[name]]
-    found = [text for text in found]  # reads ModelPlan's tables
     assert uses
     assert not found, "\n".join(found)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from redist.errors import RedistError, shown
 
@@ -39,6 +41,16 @@ def parse_size(text: str) -> int:
     if not match:
         raise RedistError(f"cannot read the size {shown(text)}; write it as 4096, 64MB or 1.5GiB")
     return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def parse_limit(what: str, given: Any) -> int | None:
+    """A limit on memory: bytes, a size as text, or None."""
+    limit = parse_size(given) if isinstance(given, str) else given
+    if limit is not None and (
+        isinstance(limit, bool) or not hasattr(limit, "__float__") or not 0 <= limit < math.inf
+    ):
+        raise RedistError(f"{what} must be bytes, a size such as '1GiB', or None, not {shown(given)}")
+    return None if limit is None else int(limit)
 
 
 def table(rows: Sequence[Sequence[object]], *, right: Sequence[int] = ()) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from redist.layout.overlap import expand
-from redist.model.moves import RANK_BITS, dealt, joined, totals
+from redist.model.moves import RANK_BITS, dealt, stacked, totals
 
 
 def _max_flow(
@@ -63,7 +63,7 @@ def balance(
     np.add.at(load, links[option], flow)
     free = free[np.argsort(choice, kind="stable")]
     cut = dealt(nbytes[free], flow)
-    demand, offset, link = joined(
+    demand, offset, link = stacked(
         [
             (bound, np.zeros_like(bound), links[first[bound]]),
             (free[cut.item], cut.offset, links[option[cut.share]]),
@@ -117,7 +117,7 @@ def pack(left: np.ndarray, right: np.ndarray, nbytes: np.ndarray, rounds: int) -
             quotas.append(totals(node, amount, len(example)) // span[example] * (span[example] // 2))
         early, *_ = _max_flow(nodes[0], nodes[1], amount, quotas[0], quotas[1])
         half = span // 2
-        halves = joined(
+        halves = stacked(
             [(stream, early, begin, half), (stream, amount - early, begin + half, span - half)], 4
         )
         stream, amount, begin, span = (column[halves[1] > 0] for column in halves)

@@ -1,4 +1,4 @@
-"""A model's tensors, with those that are alike taken together."""
+"""A model's pieces as items to deliver, with those that are held and wanted alike taken together."""
 
 from __future__ import annotations
 
@@ -9,70 +9,145 @@ from typing import Any, NamedTuple
 
 from redist.base.dtypes import ITEMSIZE
 from redist.base.text import bytes_text
-from redist.errors import RedistError, located, shown
-from redist.layout import Layout, is_dynamic
-from redist.plans.problems import check_problem
+from redist.errors import RedistError
+from redist.layout import Layout
+from redist.model.holdings import Holdings, view_holdings
+from redist.model.models import MappedModel
+from redist.model.pieces import View
+from redist.model.scales import Grid
+from redist.program import SOURCE, TARGET, Shape
 
 MAX_BYTES = 2**56  # of all copies on all ranks, so that sums of bytes fit 64 bits
 
 
-class Group(NamedTuple):
-    """Tensors with the same layouts and dtype. They are planned as one tensor, stacked in this order."""
+class Stored(NamedTuple):
+    buffer: str
+    holdings: Holdings
 
-    names: tuple[str, ...]
-    source: Layout
-    target: Layout
+
+class Scaling(NamedTuple):
+    """Where a quantised item's scales lie, and how many elements into their grid the item begins."""
+
+    buffer: str
+    grid: Grid
+    corner: Shape
+
+
+class Item(NamedTuple):
+    """Elements that travel once, in `dtype`, to however many targets are tied to them."""
+
+    piece: int
+    name: str
+    shape: Shape
     dtype: str
+    source: Stored
+    targets: list[Stored]
+    scaling: Scaling | None = None
+
+
+class Group(NamedTuple):
+    """Items that are planned as one tensor, stacked in this order."""
+
+    items: tuple[Item, ...]
+
+    @property
+    def held(self) -> Holdings:
+        return self.items[0].source.holdings
+
+    @property
+    def wanted(self) -> list[Holdings]:
+        return [target.holdings for target in self.items[0].targets]
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.items[0].dtype]
 
     @property
     def nbytes(self) -> int:
-        return len(self.names) * math.prod(self.source.shape) * ITEMSIZE[self.dtype]
+        return len(self.items) * math.prod(self.items[0].shape) * self.itemsize
 
 
-def grouped(tensors: Mapping[str, Any]) -> tuple[Group, ...]:
-    """The groups of `{name: (source, target, dtype)}`, in an order that depends on the names alone."""
-    if not isinstance(tensors, Mapping):
-        raise RedistError(f"a model maps each name to (source, target, dtype), not {shown(tensors)}")
-    for name in tensors:
-        if not isinstance(name, str):
-            raise RedistError(f"a tensor's name must be text, not {shown(name)}")
-    alike = defaultdict(list)
-    for name in sorted(tensors):
-        entry = tensors[name]
-        with located(name):
-            if not isinstance(entry, tuple | list) or len(entry) != 3:
-                raise RedistError(f"expected (source, target, dtype), not {shown(entry)}")
-            alike[entry[0], entry[1], checked_dtype(*entry)].append(name)
-    groups = tuple(Group(tuple(names), *key) for key, names in alike.items())
-    check_size(groups)
-    return groups
+def buffer_name(side: str, name: str) -> str:
+    return f"{side}/{name}"
 
 
-def checked_dtype(source: Any, target: Any, dtype: Any) -> str:
-    """The dtype's name, if the layouts are those of a weight."""
-    for side, layout in (("source", source), ("target", target)):
-        if layout is None:
-            raise RedistError(
-                f"the tensor is missing from the {side}; give it a layout there, or leave it out"
+class HoldingsCache:
+    """Many tensors share their layouts and views, whose ids are quicker to look up than their values."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[tuple[int, int], Holdings] = {}
+        self._by_value: dict[tuple[Layout, View], Holdings] = {}
+
+    def __call__(self, layout: Layout, view: View) -> Holdings:
+        found = self._by_id.get(key := (id(layout), id(view)))
+        if found is None:
+            found = self._by_value.get((layout, view)) or view_holdings(layout, view)
+            self._by_id[key] = self._by_value[layout, view] = found
+        return found
+
+
+def items_of(model: MappedModel) -> dict[int, Item]:
+    """By the number of each one's first piece."""
+    mapping, holdings = model._mapping, HoldingsCache()
+    items, tied = dict[int, Item](), dict[object, Item]()
+    quantised, grids = defaultdict[str, list[int]](list), dict[object, Grid]()
+    for number, (source, there, target, here, is_scales) in enumerate(mapping.pieces):
+        if source is None:
+            continue
+        due = mapping.targets[target].dtype
+        wanted = Stored(buffer_name(TARGET, target), holdings(model._targets[target], here))
+        if is_scales:
+            # A tensor's scales come after it: one piece for each of its own in turn, or one for all.
+            block, waiting = mapping.quantised[source].block, quantised[source]
+            is_whole = here.shape == mapping.targets[target].shape
+            own, waiting[:] = (waiting[:], []) if is_whole else (waiting[:1], waiting[1:])
+            starts = (mapping.pieces[n].target_view.start for n in own)
+            corners = [
+                tuple([a - b * side for a, b, side in zip(start, here.start, block)]) for start in starts
+            ]
+            parts = tuple((items[n].source.holdings, corner) for n, corner in zip(own, corners))
+            grid = grids[parts, block] = grids.get((parts, block)) or Grid(parts, block)
+            held = Stored(buffer_name("scales", str(number)), grid.held)
+            items |= {
+                n: items[n]._replace(scaling=Scaling(held.buffer, grid, at)) for n, at in zip(own, corners)
+            }
+            items[number] = Item(number, target, here.shape, due, held, [wanted])
+        elif target not in mapping.quantised and (twin := tied.get((source, there, due))):
+            twin.targets.append(wanted)
+        else:
+            had, held = (
+                mapping.sources[source].dtype,
+                Stored(buffer_name(SOURCE, source), holdings(model._sources[source], there)),
             )
-    name = check_problem(source, target, dtype)
-    if source.unreduced or target.unreduced:
-        raise RedistError("a model's tensors cannot have unreduced axes; reduce them first with redist.plan")
-    if is_dynamic(source) or is_dynamic(target):
-        raise RedistError("a model's tensors cannot have dynamic shapes; give their real sizes")
-    if source.shape != target.shape:
-        raise RedistError(
-            f"the source is {source.shape} and the target {target.shape}; view both under one shape"
-        )
-    return name
+            narrower = had if ITEMSIZE[had] < ITEMSIZE[due] else due
+            items[number] = Item(number, target, here.shape, narrower, held, [wanted])
+            if target in mapping.quantised:
+                quantised[target].append(number)
+            else:
+                tied[source, there, due] = items[number]
+    return items
 
 
-def ranks_of(layouts: Iterable[Layout]) -> set[int]:
-    return {rank for mesh in {layout.mesh for layout in layouts} for rank in mesh.ranks}
+def likeness(item: Item) -> tuple[Any, ...]:
+    return item.shape, item.dtype, item.source.holdings.digest, *(t.holdings.digest for t in item.targets)
 
 
-def check_size(groups: Sequence[Group]) -> None:
-    if sum(group.nbytes * group.target.mesh.size for group in groups) > MAX_BYTES:
+def grouped(model: MappedModel, items: Mapping[int, Item]) -> tuple[Group, ...]:
+    alike, numbers, by_id = defaultdict(list), dict[Layout, int](), dict[int, int]()
+    # A one-to-one model is saved as format 1, in which a group has one pair of layouts.
+    sides = (model._sources, model._targets) if model._is_one_to_one else ()
+    for item in items.values():
+        for layout in (side[item.name] for side in sides if id(side[item.name]) not in by_id):
+            by_id[id(layout)] = numbers.setdefault(layout, len(numbers))
+        alike[likeness(item), *(by_id[id(side[item.name])] for side in sides)].append(item)
+    return checked_groups(alike.values())
+
+
+def checked_groups(lists: Iterable[Sequence[Item]]) -> tuple[Group, ...]:
+    groups = tuple(Group(tuple(items)) for items in lists)
+    copies = (max(1, sum(len(wanted.rank) for wanted in group.wanted)) for group in groups)
+    if sum(group.nbytes * count for group, count in zip(groups, copies)) > MAX_BYTES:
         raise RedistError(
             f"the model's size times its target ranks is over the limit of {bytes_text(MAX_BYTES)}"
         )
+    return groups

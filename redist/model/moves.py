@@ -1,4 +1,4 @@
-"""What a model plan is made of: a table of moves, and the boxes that they name."""
+"""What a model plan is made of: a table of moves."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from redist.base.dtypes import ITEMSIZE
-from redist.layout.tiles import Tiles
 from redist.model.groups import Group
 
 MAX_MOVES = 2**24
@@ -17,30 +15,11 @@ MAX_ROUNDS = 2**16
 RANK_BITS = 32  # `number << RANK_BITS | rank` sorts by the number, then the rank
 
 
-class Boxes(NamedTuple):
-    """Boxes of one group's tensors in global coordinates, a row each."""
-
-    start: np.ndarray
-    shape: np.ndarray
-
-    def take(self, rows: np.ndarray) -> Boxes:
-        return Boxes(self.start[rows], self.shape[rows])
-
-    def held_by(self, tiles: Tiles, ranks: np.ndarray) -> np.ndarray:
-        """Whether each rank holds all of its box."""
-        position = tiles.positions(ranks)
-        held = position >= 0
-        for blocks, block, start, size in zip(tiles.blocks, tiles.block, self.start.T, self.shape.T):
-            mine = block[position]
-            held &= blocks.held_below(mine, start + size) - blocks.held_below(mine, start) == size
-        return held
-
-
 class Moves(NamedTuple):
     """In a round, a sender gives a receiver some `elements` of a box, from the one numbered `first` on.
 
-    Elements are numbered row by row through the box of the group's first tensor, then of its second,
-    and so on. A sender that does not hold the box in the source forwards it from its target tensors.
+    Elements are numbered row by row through the box of the group's first item, then of its second,
+    and so on. A sender that does not hold the box in the source forwards it.
     A move from a rank to itself is a local copy.
     """
 
@@ -68,22 +47,8 @@ class Moves(NamedTuple):
         return self.elements * itemsizes(groups)[self.group] * (self.sender != self.receiver)
 
 
-class Staging(NamedTuple):
-    """The bytes of all the messages that a rank sends and receives in a round."""
-
-    round: np.ndarray
-    rank: np.ndarray
-    nbytes: np.ndarray
-
-
-def staging(moves: Moves, groups: Sequence[Group]) -> Staging:
-    key = np.concatenate([moves.round << RANK_BITS | end for end in (moves.sender, moves.receiver)])
-    key, nbytes = summed(key, np.tile(moves.sent_bytes(groups), 2))
-    return Staging(*np.divmod(key, 2**RANK_BITS), nbytes)
-
-
 def itemsizes(groups: Sequence[Group]) -> np.ndarray:
-    return np.array([ITEMSIZE[group.dtype] for group in groups], np.int64)
+    return np.array([group.itemsize for group in groups], np.int64)
 
 
 def summed(key: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -99,7 +64,7 @@ def totals(index: np.ndarray, values: np.ndarray, length: int) -> np.ndarray:
     return sums
 
 
-def joined(tables: Sequence[Sequence[np.ndarray]], width: int) -> list[np.ndarray]:
+def stacked(tables: Sequence[Sequence[np.ndarray]], width: int) -> list[np.ndarray]:
     """The columns of tables, one table below the other."""
     return [np.concatenate(column) for column in zip(np.zeros((width, 0), np.int64), *tables)]
 

@@ -1,66 +1,115 @@
-"""Plans a whole model: parcels, then routes, then rounds."""
+"""Plans a whole model: cells, then routes, then rounds."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from redist.base.text import bytes_text, parse_size
+import numpy as np
+
+from redist.base.text import bytes_text
 from redist.cost import Cluster
-from redist.errors import RedistError, shown
-from redist.model.groups import Group, grouped
-from redist.model.moves import MAX_ROUNDS, itemsizes
-from redist.model.parcels import Parcels, parcels_of
-from redist.model.plans import ModelPlan, checked_cluster
+from redist.errors import RedistError
+from redist.model.cells import Cells, Demand, cells_of, crowded, demand_of, in_two_phases
+from redist.model.delivery import by_group, staging
+from redist.model.floor import cells_floor
+from redist.model.groups import Group
+from redist.model.holdings import Boxes
+from redist.model.moves import MAX_ROUNDS, Moves, stacked
 from redist.model.rounds import Schedule, within_limit
-from redist.model.routes import candidate_routes
+from redist.model.routes import Routes, candidate_routes, relayed_routes
 
-_NO_LIMIT = 2**62
+NO_LIMIT = 2**62
 _WORTHWHILE = 0.99  # more forwarding, or more rounds, must save 1% of the time
+# Relays draw in ranks that want nothing of the data, and stage it twice, so they must save more.
+_RELAYS_WORTHWHILE = 0.8
+_LEAST_RELAYED_BYTES = 2**16
 
 
-def plan_model(
-    tensors: Mapping[str, Any], *, cluster: Any = "h100", staging_limit: int | str | None = "1GiB"
-) -> ModelPlan:
-    """One plan, in rounds, for all of `{name: (source, target, dtype)}`.
+class _Choice(NamedTuple):
+    seconds: float
+    schedule: Schedule | None = None
+    chunks: int = 0
+    needed: float = math.inf  # the least limit under which some candidate has few enough rounds
 
-    `cluster` is a shipped profile's name or a TOML file. `staging_limit` is the most that any rank
-    ever holds beyond its source and target tensors: bytes, a size such as "512MiB", or None.
-    """
-    groups, cluster = grouped(tensors), checked_cluster(cluster)
-    limit = _checked_limit(staging_limit, groups)
-    parcels = parcels_of(groups)
-    room = min(limit or _NO_LIMIT, _NO_LIMIT)
-    schedule, turns = _quickest(parcels, cluster, room)
-    moves = within_limit(schedule.moves(turns, parcels, groups), groups, room)
+
+def planned_moves(
+    groups: Sequence[Group], ranks: np.ndarray, cluster: Cluster, room: int, *, relays: bool
+) -> tuple[tuple[Boxes, ...], Moves]:
+    """Each group's boxes, and moves that stage no more than `room`."""
+    demands = list(map(demand_of, groups))
+    numbers = np.flatnonzero(crowded(demands))
+    later: list[Demand] = []
+    for number in numbers.tolist():
+        demands[number], second = in_two_phases(demands[number])
+        later.append(second)
+    # A copy that wants a box in the second phase could not be its relay in the first.
+    boxes, moves = _phase(demands, groups, ranks, cluster, room, relays and not later)
+    if later:
+        more, swaps = _phase(
+            later, [groups[number] for number in numbers.tolist()], ranks, cluster, room, False
+        )
+        swaps = swaps.take(swaps.sender != swaps.receiver)
+        group, listed = numbers[swaps.group], np.array([len(cells.start) for cells in boxes])
+        swaps = swaps._replace(
+            group=group, box=swaps.box + listed[group], round=swaps.round + moves.round.max() + 1
+        )
+        moves = Moves(*stacked([moves, swaps], len(moves)))
+        for number, cells in zip(numbers.tolist(), more):
+            boxes[number] = Boxes(*map(np.vstack, zip(boxes[number], cells)))
     if moves.round.max(initial=0) >= MAX_ROUNDS:
         raise _too_small(room, 4 * room)
-    return ModelPlan._made(groups, parcels.boxes, moves.in_order(), cluster, limit)
+    return tuple(boxes), moves.in_order()
 
 
-def _checked_limit(given: Any, groups: Sequence[Group]) -> int | None:
-    if given is None:
-        return None
-    limit = parse_size(given) if isinstance(given, str) else given
-    if isinstance(limit, bool) or not hasattr(limit, "__float__") or not 0 <= limit < math.inf:
-        raise RedistError(f"staging_limit must be bytes, a size such as '1GiB', or None, not {shown(given)}")
-    element = itemsizes(groups).max(initial=1)
-    if limit < element:
-        raise RedistError(f"a staging_limit of {int(limit)} bytes holds no element; give at least {element}")
-    return int(limit)
+def _phase(
+    demands: Sequence[Demand],
+    groups: Sequence[Group],
+    ranks: np.ndarray,
+    cluster: Cluster,
+    room: int,
+    relays: bool,
+) -> tuple[list[Boxes], Moves]:
+    cells, best = cells_of(demands), _Choice(math.inf)
+    floor = cells_floor(cells, (), ranks, cluster)
+    for routes in candidate_routes(cells, ranks, cluster.domains):
+        best = _quicker(best, routes, cluster, room)
+        if best.seconds * _WORTHWHILE <= floor:
+            break
+    if best.schedule is None:
+        raise _too_small(room, best.needed * 8 / 7 + 1)  # up to an eighth is kept for rounding
+    worth_trying = best.schedule.busiest >= _LEAST_RELAYED_BYTES and best.seconds * _RELAYS_WORTHWHILE > floor
+    if relays and worth_trying and (moves := _relayed(cells, groups, ranks, cluster, room, best.seconds)):
+        return list(cells.boxes), moves
+    return list(cells.boxes), within_limit(best.schedule.moves(best.chunks, cells, groups), groups, room)
 
 
-def _quickest(parcels: Parcels, cluster: Cluster, limit: int) -> tuple[Schedule, int]:
-    best, seconds, needed = None, math.inf, math.inf
-    for routes in candidate_routes(parcels, cluster.domains):
-        schedule = Schedule(routes, cluster)
-        needed = min(needed, schedule.busiest / schedule.most_turns)
-        for pace in schedule.paces(limit):
-            if pace.seconds < seconds * _WORTHWHILE:
-                best, seconds = (schedule, pace.turns), pace.seconds
-    if best is None:
-        raise _too_small(limit, needed * 8 / 7 + 1)  # up to an eighth is kept for rounding
+def _relayed(
+    cells: Cells, groups: Sequence[Group], ranks: np.ndarray, cluster: Cluster, room: int, to_beat: float
+) -> Moves | None:
+    for routes in relayed_routes(cells, ranks, cluster.domains):
+        share = room
+        while (
+            share > 64
+        ):  # what relays keep is known only once the rounds are, so leave ever more room for it
+            _, schedule, chunks, _ = _quicker(_Choice(to_beat * _RELAYS_WORTHWHILE), routes, cluster, share)
+            if schedule is None:
+                break
+            moves = within_limit(schedule.moves(chunks, cells, groups), groups, NO_LIMIT).in_order()
+            staged = int(staging(list(by_group(groups, cells.boxes, moves))).nbytes.max())
+            if staged <= room:
+                return moves
+            share = int(min(share, schedule.busiest / chunks) * room / staged * 0.95)
+    return None
+
+
+def _quicker(best: _Choice, routes: Routes, cluster: Cluster, limit: int) -> _Choice:
+    schedule = Schedule(routes, cluster)
+    best = best._replace(needed=min(best.needed, schedule.busiest / schedule.most_chunks))
+    for chunks, seconds in schedule.paces(limit):
+        if seconds < best.seconds * _WORTHWHILE:
+            best = best._replace(seconds=seconds, schedule=schedule, chunks=chunks)
     return best
 
 

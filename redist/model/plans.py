@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,19 +15,31 @@ from typing import Any
 import numpy as np
 
 from redist.base.files import read_records, write_text
+from redist.base.text import bytes_text, parse_limit
 from redist.base.value import Value
 from redist.cost import Cluster, load_cluster, pair_traffic
-from redist.errors import RedistError, located, whole_number
+from redist.errors import RedistError, WrongPlanError, located, whole_number
 from redist.layout import Layout
+from redist.model.cells import demand_of
+from redist.model.checking import check_model_programs
+from redist.model.coverage import check_mapping
+from redist.model.delivery import GroupMoves, ScaleRounds, by_group, staging
 from redist.model.floor import model_floor
-from redist.model.groups import Group, ranks_of
-from redist.model.moves import Boxes, Moves, staging
-from redist.model.parcels import parcels_of
-from redist.model.programs import Round, indexed_rounds, rank_program
-from redist.model.proof import verify_moves
+from redist.model.groups import Group, grouped, items_of
+from redist.model.holdings import Boxes
+from redist.model.lowering import Lowering
+from redist.model.models import MappedModel, as_model
+from redist.model.moves import Moves, itemsizes, stacked
+from redist.model.pieces import Resolved, whole_view
+from redist.model.planner import NO_LIMIT, planned_moves
+from redist.model.programs import SlicedRound, sliced_rounds
+from redist.model.proof import GroupProof, check_staging
 from redist.model.report import model_text
 from redist.model.saved import model_fields, model_to_dict
-from redist.program import Program
+from redist.model.saved_mapping import described
+from redist.model.scales import SCALE_BYTES
+from redist.program import Program, point_to_point
+from redist.verify.programs import MAX_PARTS, MAX_RANKS
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,7 @@ class ModelPlan(Value):
     cluster: Cluster
     staging_limit: int | None
     rounds: int
+    _model: MappedModel
     _groups: tuple[Group, ...]
     _boxes: tuple[Boxes, ...]
     _moves: Moves
@@ -57,6 +71,7 @@ class ModelPlan(Value):
     @classmethod
     def _made(
         cls,
+        model: MappedModel,
         groups: tuple[Group, ...],
         boxes: tuple[Boxes, ...],
         moves: Moves,
@@ -64,66 +79,121 @@ class ModelPlan(Value):
         limit: int | None,
     ) -> ModelPlan:
         plan = object.__new__(cls)
-        rounds = int(moves.round.max(initial=-1)) + 1
-        plan.__dict__.update(
-            _groups=groups, _boxes=boxes, _moves=moves, cluster=cluster, staging_limit=limit, rounds=rounds
-        )
+        ties = any(len(group.wanted) > 1 for group in groups)  # which are copied a round after they arrive
+        rounds = int(moves.round.max(initial=-1)) + 1 + ties
+        plan.__dict__.update(_model=model, _groups=groups, _boxes=boxes, _moves=moves)
+        plan.__dict__.update(cluster=cluster, staging_limit=limit, rounds=rounds)
         return plan
 
     @cached_property
     def _key(self) -> tuple[int]:  # type: ignore[override]
         """A digest of what the plan does, which is the same in every process."""
-        digest = hashlib.blake2b(repr(self._groups).encode(), digest_size=32)
+        pieces = [[item.piece for item in group.items] for group in self._groups]
+        text = json.dumps([described(self._model), pieces, self._scales.rounds])
+        digest = hashlib.blake2b(text.encode(), digest_size=32)
         for table in (*map(np.hstack, self._boxes), *self._moves):
             digest.update(repr(table.shape).encode() + table.astype("<i8").tobytes())
         return (int.from_bytes(digest.digest()),)
 
     @cached_property
-    def _ranks(self) -> tuple[int, ...]:
-        return tuple(sorted(ranks_of(end for group in self._groups for end in (group.source, group.target))))
+    def _by_group(self) -> list[GroupMoves]:
+        return list(by_group(self._groups, self._boxes, self._moves))
+
+    @cached_property
+    def _scales(self) -> ScaleRounds:
+        return ScaleRounds(self._groups, np.array(self._model._ranks, np.int64), self.staging_limit)
+
+    @cached_property
+    def tensors(self) -> Mapping[str, tuple[Layout | None, Layout, str]]:
+        """Each target's source, layout and dtype. The source is None if it is not one whole tensor."""
+        model, mapping = self._model, self._model._mapping
+        sources = {
+            target: model._sources[source]
+            for source, there, target, here, is_scales in mapping.pieces
+            if source is not None and not is_scales
+            if there
+            == here
+            == whole_view(mapping.sources[source].shape)
+            == whole_view(mapping.targets[target].shape)
+        }
+        found = {
+            name: (sources.get(name), model._targets[name], dtype)
+            for name, (_, dtype) in mapping.targets.items()
+        }
+        return MappingProxyType(found)
 
     @property
-    def tensors(self) -> Mapping[str, tuple[Layout, Layout, str]]:
-        """Each name's source, target and dtype."""
-        return MappingProxyType({name: group[1:] for group in self._groups for name in group.names})
+    def unused(self) -> tuple[str, ...]:
+        """The source tensors that no target takes anything from."""
+        return self._model._mapping.unused
 
     @cached_property
     def cost(self) -> ModelCost:
-        moves, nbytes = self._moves, self._moves.sent_bytes(self._groups)
-        order = np.argsort(moves.round, kind="stable")
+        moves, scales = self._moves, self._scales
+        rows = [(moves.round, moves.sender, moves.receiver, moves.sent_bytes(self._groups))]
+        for when, buffers in enumerate(scales.rounds, 1):
+            for grid, count in Counter(map(scales.grids.__getitem__, buffers)).items():
+                sender, receiver, boxes = grid.swaps
+                rows.append((0 * sender - when, sender, receiver, boxes.shape.prod(1) * SCALE_BYTES * count))
+        when_sent, sender, receiver, nbytes = stacked(rows, 4)
+        order = np.argsort(when_sent, kind="stable")
         seconds = sum(
-            self.cluster.seconds(
-                pair_traffic(moves.sender[rows], moves.receiver[rows], nbytes[rows], self.cluster.domains)
-            )
-            for rows in np.split(order, np.flatnonzero(np.diff(moves.round[order])) + 1)
+            self.cluster.seconds(pair_traffic(sender[own], receiver[own], nbytes[own], self.cluster.domains))
+            for own in np.split(order, np.flatnonzero(np.diff(when_sent[order])) + 1)
         )
-        staged = staging(moves, self._groups).nbytes.max(initial=0)
+        staged = scales.kept + max(scales.staged, staging(self._by_group).nbytes.max(initial=0))
         return ModelCost(float(seconds), int(nbytes.sum()), int(staged))
 
     @cached_property
     def floor(self) -> float:
         """Seconds that no plan among the model's ranks beats on this cluster, under any staging limit."""
-        return model_floor(parcels_of(self._groups), self.cluster)
+        return model_floor(list(map(demand_of, self._groups)), np.array(self._model._ranks), self.cluster)
 
     def priced_on(self, cluster: Any) -> ModelPlan:
         """The same rounds, with the cost and floor of another cluster."""
-        return self._made(
-            self._groups, self._boxes, self._moves, checked_cluster(cluster), self.staging_limit
-        )
+        parts = self._model, self._groups, self._boxes, self._moves
+        return self._made(*parts, checked_cluster(cluster), self.staging_limit)
 
     def verify(self) -> None:
-        """Prove the plan right and within its staging limit, or raise WrongPlanError.
+        """Prove that the plan fills each target element once, rightly, and within its staging limit.
 
-        The error names the tensor, the rank and the region; its `step` is the round.
+        A WrongPlanError names the tensor, the rank and the region; its `step` is the round.
         """
-        verify_moves(self._groups, self._boxes, self._moves, self.staging_limit)
+        check_mapping(self._model._mapping)
+        for part in self._by_group:
+            GroupProof(part).check()
+        scales, limit = self._scales, self.staging_limit
+        if limit is not None:
+            staged = staging(self._by_group)
+            check_staging(staged._replace(nbytes=staged.nbytes + scales.kept), limit)
+            if scales.kept + scales.staged > limit:
+                raise WrongPlanError(
+                    f"the scales stage {scales.kept + scales.staged} bytes, over the limit of {limit}"
+                )
+        parts = len(self._moves.box) + sum(
+            int(part.moves.elements @ (1 / part.boxes.shape.prod(1))) for part in self._by_group
+        )
+        if len(self._model._ranks) <= MAX_RANKS and parts <= MAX_PARTS:
+            programs = {rank: model_program(self, rank) for rank in self._model._ranks}
+            check_model_programs(self._model, scales, programs)
 
-    def program(self, rank: int) -> tuple[Round, ...]:
-        """What one rank does, round by round: what the back ends run."""
-        return indexed_rounds(model_program(self, whole_number("rank", rank)), rank)
+    def program(self, rank: int) -> tuple[SlicedRound, ...]:
+        """What one rank does, round by round, in slices of its own tensors."""
+        if not self._model._is_one_to_one:
+            raise RedistError(
+                "slices cannot express a mapping; run the plan with redist.simulate or redist.torch"
+            )
+        return sliced_rounds(model_program(self._without_relays, whole_number("rank", rank)))
+
+    @cached_property
+    def _without_relays(self) -> ModelPlan:
+        """A relay needs a buffer that is no tensor of the rank's, which `program` has no word for."""
+        if any(len(part.relays) for part in self._by_group):
+            return _planned(self._model, self.cluster, self.staging_limit, relays=False)
+        return self
 
     def to_dict(self) -> dict[str, Any]:
-        return model_to_dict(self._groups, self._boxes, self._moves, self.cluster, self.staging_limit)
+        return model_to_dict(self._model, self._by_group, self._boxes, self.cluster, self.staging_limit)
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> ModelPlan:
@@ -156,9 +226,44 @@ def checked_cluster(cluster: Any) -> Cluster:
     return load_cluster(cluster)
 
 
+def plan_model(tensors: Any, *, cluster: Any = "h100", staging_limit: int | str | None = "1GiB") -> ModelPlan:
+    """One plan, in rounds, for all of `{name: (source, target, dtype)}`, or for what `describe_model` gives.
+
+    `cluster` is a shipped profile's name or a TOML file. `staging_limit` is the most that any rank
+    ever holds beyond its source and target tensors: bytes, a size such as "512MiB", or None.
+    """
+    model = as_model(tensors)
+    return _planned(model, checked_cluster(cluster), parse_limit("staging_limit", staging_limit), relays=True)
+
+
+def _planned(model: MappedModel, cluster: Cluster, limit: int | None, *, relays: bool) -> ModelPlan:
+    groups, ranks = grouped(model, items_of(model)), np.array(model._ranks, np.int64)
+    room, element = NO_LIMIT if limit is None else min(limit, NO_LIMIT), itemsizes(groups).max(initial=1)
+    if room < element:
+        raise RedistError(f"a staging_limit of {limit} bytes holds no element; give at least {element}")
+    scales = ScaleRounds(groups, ranks, limit)
+    if scales.kept + max(scales.staged, element) > room:
+        needed = bytes_text(scales.kept + max(scales.staged, scales.kept))
+        raise RedistError(
+            f"a staging_limit of {limit} bytes cannot hold the blocks' scales; give {needed} or more"
+        )
+    boxes, moves = planned_moves(groups, ranks, cluster, room - scales.kept, relays=relays)
+    plan = ModelPlan._made(model, groups, boxes, moves, cluster, limit)
+    plan.__dict__["_scales"] = scales
+    return plan
+
+
 def model_program(plan: ModelPlan, rank: int) -> Program:
-    return rank_program(plan._groups, plan._boxes, plan._moves, plan.rounds, rank)
+    """What the executors run. Its buffers are named by `buffer_name`."""
+    moves = plan._moves
+    own = by_group(plan._groups, plan._boxes, moves.take((moves.sender == rank) | (moves.receiver == rank)))
+    return point_to_point(Lowering(plan._model, plan._scales, rank).program(list(own), plan.rounds), rank)
 
 
 def model_ranks(plan: ModelPlan) -> tuple[int, ...]:
-    return plan._ranks
+    return plan._model._ranks
+
+
+def model_sides(plan: ModelPlan) -> tuple[Mapping[str, Layout], Mapping[str, Layout], Resolved]:
+    """The layouts of the sources and of the targets, and the mapping between them."""
+    return plan._model._sources, plan._model._targets, plan._model._mapping

@@ -1,111 +1,125 @@
-"""Proves a model plan from its layouts, boxes and moves. It knows nothing of how they were chosen."""
+"""Proves a model plan from its holdings, boxes and moves. It knows nothing of how they were chosen."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 import numpy as np
 
 from redist.errors import WrongPlanError
-from redist.layout.overlap import Overlap
-from redist.model.groups import Group
-from redist.model.moves import RANK_BITS, Boxes, Moves, staging, starts
-from redist.verify.boxes import box_text, check_supplied, fault
+from redist.layout.overlap import expand
+from redist.model.coverage import miscount
+from redist.model.delivery import GroupMoves, Staging
+from redist.model.holdings import Boxes
+from redist.model.moves import RANK_BITS, starts
+from redist.verify.boxes import box_text, fault
 
 
-def verify_moves(groups: Sequence[Group], boxes: Sequence[Boxes], moves: Moves, limit: int | None) -> None:
-    """Raise WrongPlanError unless each target element arrives once, rightly, and within the limit."""
-    for group, cells, own in zip(groups, boxes, moves.by_group(len(groups))):
-        _GroupProof(group, cells, own).check()
-    if limit is not None:
-        staged = staging(moves, groups)
-        for row in np.flatnonzero(staged.nbytes > limit):
-            when, rank, nbytes = (int(column[row]) for column in staged)
-            raise WrongPlanError(
-                f"round {when + 1}: rank {rank} stages {nbytes} bytes, over the limit of {limit}",
-                step=when + 1,
-                rank=rank,
-            )
+def check_staging(staged: Staging, limit: int) -> None:
+    for row in np.flatnonzero(staged.nbytes > limit):
+        when, rank, nbytes = (int(column[row]) for column in staged)
+        message = f"round {when + 1}: rank {rank} stages {nbytes} bytes, over the limit of {limit}"
+        raise WrongPlanError(message, step=when + 1, rank=rank)
 
 
-class _GroupProof:
-    """A delivery is all the moves of one box to one rank."""
+class GroupProof:
+    """Each wanted element arrives once, from a rank that has it by then.
 
-    def __init__(self, group: Group, boxes: Boxes, moves: Moves) -> None:
-        self.group, self.overlap = group, Overlap(group.source, group.target)
-        self.moves = moves = moves.take(np.lexsort((moves.first, moves.receiver, moves.box)))
-        self.boxes = boxes.take(moves.box)
+    A delivery is all the moves of one box to one rank that wants it. Moves are named by their rows.
+    """
+
+    def __init__(self, part: GroupMoves) -> None:
+        self.part, self.moves, self.boxes = part, part.moves, part.boxes
         self.size = self.boxes.shape.prod(1)
-        self.deliveries, self.heads = np.unique(moves.box << RANK_BITS | moves.receiver, return_index=True)
+        moves, landed = part.moves, np.flatnonzero((part.landing_rows >= 0).any(0))
+        self.landed = landed[np.lexsort((moves.first[landed], moves.receiver[landed], moves.box[landed]))]
+        keys = (moves.box << RANK_BITS | moves.receiver)[self.landed]
+        self.deliveries, self.heads = np.unique(keys, return_index=True)
 
     def check(self) -> None:
-        moves = self.moves
-        for row in np.flatnonzero(~self.boxes.held_by(self.overlap.new, moves.receiver)):
+        part, moves = self.part, self.moves
+        onward = np.flatnonzero(part.relayed_from >= 0)
+        for row in np.setdiff1d(part.relays, part.relayed_from):
             raise self._fault(row, moves.receiver[row], "is sent {}, which is not in its target")
+        for row in part.relays[
+            (moves.first + moves.elements > self.size * len(part.group.items))[part.relays]
+        ]:
+            raise self._fault(row, moves.receiver[row], "is sent more elements than {} has")
         self._check_deliveries_are_whole()
-        from_source = self.boxes.held_by(self.overlap.old, moves.sender)
-        self._check_forwards(np.flatnonzero(~from_source))
-        self._check_tiles_are_covered(from_source)
+        self._check_arrived(onward, moves.round[part.relayed_from[onward]])
+        self._check_forwards(np.flatnonzero((part.source_row < 0) & (part.relayed_from < 0)))
+        self._check_targets_are_covered()
 
     def _fault(
         self, row: int | np.integer, rank: int, what: str, element: int | None = None
     ) -> WrongPlanError:
-        """`what` a rank does with the box of a move, in the tensor that has the `element`."""
-        element = self.moves.first[row] if element is None else element
-        name = self.group.names[min(element // self.size[row], len(self.group.names) - 1)]
+        """`what` a rank does with the box of a move, in the item that has the `element`."""
+        items, element = self.part.group.items, self.moves.first[row] if element is None else element
+        name = items[min(element // self.size[row], len(items) - 1)].name
         start, when = self.boxes.start[row], int(self.moves.round[row]) + 1
         error = fault(rank, what.format(box_text(start, start + self.boxes.shape[row])))
         return WrongPlanError(f"round {when}: {name}: {error}", step=when, rank=error.rank)
 
     def _check_deliveries_are_whole(self) -> None:
-        moves, whole = self.moves, self.size * len(self.group.names)
-        stop = moves.first + moves.elements
+        rows, moves = self.landed, self.moves.take(self.landed)
+        whole, stop = self.size[rows] * len(self.part.group.items), moves.first + moves.elements
         due = np.roll(stop, 1)
         due[self.heads] = 0
-        for row in np.flatnonzero(stop > whole):
-            raise self._fault(row, moves.receiver[row], "is sent more elements than {} has")
-        for row in np.flatnonzero(moves.first != due):
-            what = "lacks part of {}" if moves.first[row] > due[row] else "gets part of {} twice"
-            raise self._fault(row, moves.receiver[row], what, min(moves.first[row], due[row]))
+        for at in np.flatnonzero(stop > whole):
+            raise self._fault(rows[at], moves.receiver[at], "is sent more elements than {} has")
+        for at in np.flatnonzero(moves.first != due):
+            what = "lacks part of {}" if moves.first[at] > due[at] else "gets part of {} twice"
+            raise self._fault(rows[at], moves.receiver[at], what, min(moves.first[at], due[at]))
         tails = self.heads - 1
-        for row in tails[stop[tails] < whole[tails]]:
-            raise self._fault(row, moves.receiver[row], "lacks part of {}", stop[row])
+        for at in tails[stop[tails] < whole[tails]]:
+            raise self._fault(rows[at], moves.receiver[at], "lacks part of {}", stop[at])
+
+    def _check_arrived(self, rows: np.ndarray, arrived: np.ndarray) -> None:
+        for row in rows[arrived >= self.moves.round[rows]]:
+            raise self._fault(row, self.moves.sender[row], "forwards part of {} before it has arrived")
 
     def _check_forwards(self, rows: np.ndarray) -> None:
-        """Each of these moves sends only what its sender was sent in earlier rounds."""
-        moves = self.moves
+        """Each of these moves sends only what its sender's targets were sent in earlier rounds."""
+        moves, landed = self.moves, self.moves.take(self.landed)
         key = moves.box[rows] << RANK_BITS | moves.sender[rows]
-        delivery = np.searchsorted(self.deliveries, key).clip(max=len(self.deliveries) - 1)
-        for row in rows[self.deliveries[delivery] != key]:
-            raise self._fault(row, moves.sender[row], "sends {}, which it neither holds nor is sent")
+        delivery = np.searchsorted(self.deliveries, key)
+        as_it_came = np.append(self.deliveries, -1)[delivery] == key
+        self._check_joined_forwards(rows[~as_it_came], key[~as_it_came])
+        rows, delivery = rows[as_it_came], delivery[as_it_came]
         # Deliveries are whole and in order, so all their moves lie end to end on one line.
-        line = starts(moves.elements)
+        line = starts(landed.elements)
         begin = line[self.heads[delivery]] + moves.first[rows]
         low = np.searchsorted(line, begin, side="right") - 1
         high = np.searchsorted(line, begin + moves.elements[rows])
         order = np.argsort(low)  # reduceat also walks the gaps between its ranges
         ranges = np.column_stack([low[order], high[order]]).ravel()
-        arrived = np.maximum.reduceat(np.append(moves.round, 0), ranges)[::2]
-        for row in rows[order][arrived >= moves.round[rows[order]]]:
-            raise self._fault(row, moves.sender[row], "forwards part of {} before it has arrived")
+        self._check_arrived(rows[order], np.maximum.reduceat(np.append(landed.round, 0), ranges)[::2])
+        for row in rows[(moves.first + moves.elements > self.size * len(self.part.group.items))[rows]]:
+            raise self._fault(row, moves.sender[row], "sends more elements than {} has")
 
-    def _check_tiles_are_covered(self, from_source: np.ndarray) -> None:
-        """With forwards followed back to the source, the deliveries are an exchange, checked as any other."""
-        moves, overlap = self.moves, self.overlap
-        origin = np.zeros(moves.box.max(initial=0) + 1, np.int64)
-        origin[moves.box[from_source]] = overlap.old.positions(moves.sender[from_source])
-        position = overlap.new.positions(moves.receiver[self.heads])
-        order = np.argsort(position, kind="stable")
-        by_position = np.split(
-            self.heads[order], np.searchsorted(position[order], np.arange(1, len(overlap.own)))
-        )
-        proved = set()
-        for at, rows in enumerate(by_position):
-            case = (overlap.new.tile[at], moves.box[rows].tobytes())
-            if case not in proved:
-                start, shape = self.boxes.take(rows)
-                try:
-                    check_supplied(overlap, origin[moves.box[rows]], at, (start, start + shape))
-                except WrongPlanError as error:
-                    raise WrongPlanError(f"{self.group.names[0]}: {error}", rank=error.rank) from None
-                proved.add(case)
+    def _check_joined_forwards(self, rows: np.ndarray, key: np.ndarray) -> None:
+        """A box that came as other boxes may go on once all of those are whole."""
+        moves = self.moves
+        _, example, which = np.unique(key, return_index=True, return_inverse=True)
+        sender, boxes = moves.sender[rows[example]], self.boxes.take(rows[example])
+        for at in np.flatnonzero(self.part.group.wanted[0].rows_with(sender, boxes) < 0):
+            raise self._fault(rows[example[at]], sender[at], "sends {}, which it neither holds nor is sent")
+        heads, ended = self.landed[self.heads], np.maximum.reduceat(moves.round[self.landed], self.heads)
+        order = np.argsort(moves.receiver[heads], kind="stable")
+        first, last = np.searchsorted(moves.receiver[heads[order]], [sender, sender + 1])
+        delivery, asker = expand(first, last - first)
+        came, asked = self.boxes.take(heads[order[delivery]]), boxes.take(asker)
+        meets = ((came.start < np.add(*asked)) & (asked.start < np.add(*came))).all(1)
+        arrived = np.full(len(sender), -1)
+        np.maximum.at(arrived, asker[meets], ended[order[delivery[meets]]])
+        self._check_arrived(rows, arrived[which])
+
+    def _check_targets_are_covered(self) -> None:
+        heads = self.landed[self.heads]
+        for wanted, landing in zip(self.part.group.wanted, self.part.landing_rows):
+            rows = heads[landing[heads] >= 0]
+            boxes = Boxes(*map(np.vstack, zip(self.boxes.take(rows), wanted.boxes)))
+            weight = np.repeat([1, -1], [len(rows), len(wanted.rank)])
+            if wrong := miscount(np.append(self.moves.receiver[rows], wanted.rank), boxes, weight):
+                error = fault(
+                    wrong.owner, f"lacks {wrong.box}" if wrong.excess < 0 else f"gets {wrong.box} twice"
+                )
+                raise WrongPlanError(f"{self.part.group.items[0].name}: {error}", rank=error.rank)

@@ -1,7 +1,7 @@
-"""Turns routes into rounds that keep to the staging limit.
+"""Deals routes into rounds that keep to the staging limit.
 
-Every link carries an equal share of its bytes in each of a number of turns. What a rank is sent in
-one round it forwards in the next, while its next share arrives.
+The bytes of every link are cut into the same number of chunks, one to a round. What a rank is sent in
+one round it forwards in the next, while its next chunk arrives.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import numpy as np
 from redist.cost import Cluster, pair_traffic
 from redist.cost.traffic import level_between
 from redist.layout.overlap import expand
+from redist.model.cells import Cells
 from redist.model.flows import pack
 from redist.model.groups import Group
 from redist.model.moves import (
@@ -25,20 +26,18 @@ from redist.model.moves import (
     Moves,
     dealt,
     itemsizes,
-    joined,
-    staging,
+    stacked,
     starts,
     summed,
     totals,
 )
-from redist.model.parcels import Parcels
 from redist.model.routes import Routes
 
-_PIPELINE_TURNS = (1, 2, 4, 8, 16, 32, 64)  # more turns than the limit needs hide the forwarding better
+_PIPELINE_CHUNKS = (1, 2, 4, 8, 16, 32, 64)  # more chunks than the limit needs hide the forwarding better
 
 
 class Pace(NamedTuple):
-    turns: int
+    chunks: int
     seconds: float
 
 
@@ -61,13 +60,13 @@ class Schedule:
         self.inlet = np.unique((level << RANK_BITS | routes.sender)[self.roots], return_inverse=True)[1]
         _, example, self.outlet = np.unique(digest[self.roots], return_index=True, return_inverse=True)
         self.tree_size = np.bincount(routes.root, minlength=len(links))
-        self.moves_a_turn = int(self.tree_size[self.roots[example]].sum() + self.inlet.max(initial=0) + 1)
+        self.moves_a_chunk = int(self.tree_size[self.roots[example]].sum() + self.inlet.max(initial=0) + 1)
 
     @property
-    def most_turns(self) -> int:
+    def most_chunks(self) -> int:
         """Leaves room for the rounds that forwarding and overfull rounds add."""
         exact = 2**62 // max(1, int(self.nbytes[self.roots].sum()))
-        return max(1, min(MAX_ROUNDS // 4, MAX_MOVES // 2 // self.moves_a_turn, exact))
+        return max(1, min(MAX_ROUNDS // 4, MAX_MOVES // 2 // self.moves_a_chunk, exact))
 
     @property
     def busiest(self) -> int:
@@ -76,7 +75,7 @@ class Schedule:
         return int(summed(ends, np.tile(self.nbytes * self.moving, 2))[1].max(initial=0))
 
     def paces(self, limit: int) -> Iterator[Pace]:
-        """The numbers of turns worth trying, fewest first, with the time that each is expected to take."""
+        """The numbers of chunks worth trying, fewest first, with the time that each is expected to take."""
         busiest, routes = self.busiest, self.routes
         # Shares are rounded to whole elements, for which a little room is kept.
         least = 1 if busiest <= limit else -(-busiest // (limit - min(limit // 8, 4096)))
@@ -86,39 +85,41 @@ class Schedule:
             rows = routes.depth == depth
             pair, nbytes = summed(routes.sender[rows] << RANK_BITS | routes.receiver[rows], self.nbytes[rows])
             links.append((*np.divmod(pair, 2**RANK_BITS), nbytes))
-        for turns in [least, *(more for more in _PIPELINE_TURNS if deepest and more > least)]:
-            if turns > self.most_turns:
+        for chunks in [least, *(more for more in _PIPELINE_CHUNKS if deepest and more > least)]:
+            if chunks > self.most_chunks:
                 return
-            depths = Counter((max(0, at - turns + 1), min(at, deepest) + 1) for at in range(turns + deepest))
+            depths = Counter(
+                (max(0, at - chunks + 1), min(at, deepest) + 1) for at in range(chunks + deepest)
+            )
             seconds = 0.0
             for (low, high), rounds in depths.items():
-                sender, receiver, nbytes = joined(links[low:high], 3)
-                traffic = pair_traffic(sender, receiver, nbytes / turns, self.cluster.domains)
+                sender, receiver, nbytes = stacked(links[low:high], 3)
+                traffic = pair_traffic(sender, receiver, nbytes / chunks, self.cluster.domains)
                 seconds += rounds * self.cluster.seconds(traffic)
-            yield Pace(turns, seconds)
+            yield Pace(chunks, seconds)
 
-    def moves(self, turns: int, parcels: Parcels, groups: Sequence[Group]) -> Moves:
+    def moves(self, chunks: int, cells: Cells, groups: Sequence[Group]) -> Moves:
         routes = self.routes
         key = self.inlet << RANK_BITS | self.outlet
         streams, nbytes = summed(key, self.nbytes[self.roots])
-        _, turn, amount = pack(streams >> RANK_BITS, streams % 2**RANK_BITS, nbytes, turns)
+        _, chunk, amount = pack(streams >> RANK_BITS, streams % 2**RANK_BITS, nbytes, chunks)
         roots = self.roots[np.argsort(key, kind="stable")]
-        cut = dealt(self.nbytes[roots] * turns, amount)
+        cut = dealt(self.nbytes[roots] * chunks, amount)
 
         member, piece = expand(starts(self.tree_size)[roots[cut.item]], self.tree_size[roots[cut.item]])
         row, kept = np.argsort(routes.root, kind="stable")[member], np.flatnonzero(~self.moving)
-        low, high = cut.offset[piece] // turns, (cut.offset + cut.length)[piece] // turns
-        sent = (row, low, high, turn[cut.share[piece]] + routes.depth[row])
-        row, low, high, when = joined([sent, (kept, 0 * kept, self.nbytes[kept], 0 * kept)], 4)
+        low, high = cut.offset[piece] // chunks, (cut.offset + cut.length)[piece] // chunks
+        sent = (row, low, high, chunk[cut.share[piece]] + routes.depth[row])
+        row, low, high, when = stacked([sent, (kept, 0 * kept, self.nbytes[kept], 0 * kept)], 4)
 
-        line = starts(parcels.nbytes)
-        parcel = np.searchsorted(line, routes.begin[row], side="right") - 1
-        group = parcels.group[parcel]
+        line = starts(cells.nbytes)
+        cell = np.searchsorted(line, routes.begin[row], side="right") - 1
+        group = cells.group[cell]
         first, stop = (
-            (routes.begin[row] - line[parcel] + at) // itemsizes(groups)[group] for at in (low, high)
+            (routes.begin[row] - line[cell] + at) // itemsizes(groups)[group] for at in (low, high)
         )
         moves = Moves(
-            group, parcels.box[parcel], first, stop - first, when, routes.sender[row], routes.receiver[row]
+            group, cells.box[cell], first, stop - first, when, routes.sender[row], routes.receiver[row]
         )
         return moves.take(stop > first)
 
@@ -137,8 +138,9 @@ def _scrambled(values: np.ndarray, salt: np.ndarray) -> np.ndarray:
 
 def within_limit(moves: Moves, groups: Sequence[Group], limit: int) -> Moves:
     """The moves with empty rounds dropped, and any round that rounding has overfilled made into several."""
-    staged = staging(moves, groups)
-    overfull = np.isin(moves.round, staged.round[staged.nbytes > limit])
+    keys = np.concatenate([moves.round << RANK_BITS | end for end in (moves.sender, moves.receiver)])
+    key, nbytes = summed(keys, np.tile(moves.sent_bytes(groups), 2))
+    overfull = np.isin(moves.round, key[nbytes > limit] >> RANK_BITS)
     overfull &= moves.sender != moves.receiver
     sizes, used, pieces = itemsizes(groups).tolist(), Counter[tuple[int, int, int]](), []
     for group, box, first, left, when, *ends in np.column_stack(moves.take(overfull)).tolist():
@@ -151,5 +153,5 @@ def within_limit(moves: Moves, groups: Sequence[Group], limit: int) -> Moves:
             if not left:
                 break
     fitting = moves._replace(round=moves.round << RANK_BITS).take(~overfull)
-    moves = Moves(*joined([fitting, list(np.array(pieces, np.int64).reshape(-1, len(moves)).T)], len(moves)))
+    moves = Moves(*stacked([fitting, list(np.array(pieces, np.int64).reshape(-1, len(moves)).T)], len(moves)))
     return moves._replace(round=np.unique(moves.round, return_inverse=True)[1])

@@ -1,9 +1,9 @@
 """Chooses who sends each byte to each rank that wants it.
 
-All parcels lie end to end on one line of bytes, which is cut into parts wherever the choice changes.
+All cells lie end to end on one line of bytes, which is cut into parts wherever the choice changes.
 Routes grow in hops. A hop brings each part to one rank of every domain that wants it and lacks it,
-from a nearest rank that has it by then. Only ranks that want a part pass it on, so what they
-forward lies in their target tensors and needs no room between rounds.
+from a nearest rank that has it by then. Ranks that want a part pass it on from their target tensors,
+which needs no room between rounds. With relays, any rank of a node may carry a part out of it or into it.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from redist.layout.overlap import expand
+from redist.model.cells import Cells
 from redist.model.flows import Shares, balance
 from redist.model.moves import RANK_BITS, starts
-from redist.model.parcels import Parcels
 
 _WAITING = -1
 
@@ -35,26 +35,35 @@ class Routes(NamedTuple):
     root: np.ndarray
 
 
-def candidate_routes(parcels: Parcels, domains: Sequence[int]) -> Iterator[Routes]:
+def candidate_routes(cells: Cells, ranks: np.ndarray, domains: Sequence[int]) -> Iterator[Routes]:
     """Ever more forwarding: none; once into each node; into each wider domain; once out of the source."""
-    ranks = parcels.ranks
-    sizes = [1, *(size for size in domains if len(ranks) and ranks[0] // size != ranks[-1] // size)]
+    sizes = _sizes(ranks, domains)
     for levels in range(1, len(sizes) + 1):
-        yield _Router(parcels, ranks, sizes).route(sizes[:levels], seeded=False)
-    yield _Router(parcels, ranks, sizes).route(sizes, seeded=True)
+        yield _Router(cells, ranks, sizes).route(sizes[:levels], seeded=False)
+    yield _Router(cells, ranks, sizes).route(sizes, seeded=True)
+
+
+def relayed_routes(cells: Cells, ranks: np.ndarray, domains: Sequence[int]) -> Iterator[Routes]:
+    sizes = _sizes(ranks, domains)
+    for seeded in (False, True) if len(sizes) > 1 else ():
+        yield _Router(cells, ranks, sizes, relaying_node=sizes[1]).route(sizes, seeded=seeded)
+
+
+def _sizes(ranks: np.ndarray, domains: Sequence[int]) -> list[int]:
+    return [1, *(size for size in domains if len(ranks) and ranks[0] // size != ranks[-1] // size)]
 
 
 class _Router:
-    """A slot is a part on a rank that holds or wants it. Slots are sorted by part, then rank."""
+    """A slot is a part on a rank that holds, wants or relays it. Slots are sorted by part, then rank."""
 
-    def __init__(self, parcels: Parcels, ranks: np.ndarray, sizes: Sequence[int]) -> None:
-        self.ranks, self.reaches = ranks, [*sizes[1:], 2**RANK_BITS]
-        self.edges = np.append(0, parcels.nbytes.cumsum())
-        held, wanted = (claims.parcel << RANK_BITS | claims.rank for claims in (parcels.held, parcels.wanted))
+    def __init__(self, cells: Cells, ranks: np.ndarray, sizes: Sequence[int], relaying_node: int = 0) -> None:
+        self.ranks, self.reaches, self.relaying_node = ranks, [*sizes[1:], 2**RANK_BITS], relaying_node
+        self.edges = np.append(0, cells.nbytes.cumsum())
+        held, wanted = (claims.cell << RANK_BITS | claims.rank for claims in (cells.held, cells.wanted))
         self.key, slot = np.unique(np.append(held, wanted), return_inverse=True)
         self.wanted = np.bincount(slot[len(held) :], minlength=len(self.key)) > 0
         self.sender = np.full_like(self.key, _WAITING)
-        self.sender[slot[: len(held)]] = parcels.held.rank
+        self.sender[slot[: len(held)]] = cells.held.rank
         self.sent, self.received = np.zeros((2, len(self.reaches) * len(ranks)), np.int64)
 
     def route(self, sizes: Sequence[int], *, seeded: bool) -> Routes:
@@ -68,9 +77,10 @@ class _Router:
         root, depth = np.arange(len(part)), np.zeros_like(part)
         while (climbing := is_forwarded[root]).any():
             root, depth = np.where(climbing, supplier[root], root), depth + climbing
-        root = (self.wanted.cumsum() - 1)[root]
+        listed = self.wanted | (self.sender != rank)
+        root = (listed.cumsum() - 1)[root]
         columns = (self.edges[part], self.edges[part + 1], self.sender, rank, depth, root)
-        return Routes(*(column[self.wanted] for column in columns))
+        return Routes(*(column[listed] for column in columns))
 
     def _hop(self, size: int, *, to_one_domain: bool) -> None:
         holders, waiting = self.key[self.sender != _WAITING], self.key[self.sender == _WAITING]
@@ -83,9 +93,18 @@ class _Router:
 
         nearby = np.array([_near(holders, waiting[first], reach) for reach in self.reaches])
         level = (nearby[:, 0] < nearby[:, 1]).argmax(0)
+        last, relays = first + count, self.relaying_node and size > 1
+        if relays:  # the choice is then among all the ranks of the same nodes
+            asking, holders, waiting = (
+                waiting[first],
+                self._with_neighbours(holders),
+                self._with_neighbours(waiting),
+            )
+            nearby = np.array([_near(holders, asking, reach) for reach in self.reaches])
+            first, last = _near(waiting, asking, 2**RANK_BITS if to_one_domain else size)
         low, high = nearby[level, :, np.arange(len(level))].T
         senders = self._balanced(holders, low, high, level, nbytes, self.sent)
-        receivers = self._balanced(waiting, first, first + count, level, nbytes, self.received)
+        receivers = self._balanced(waiting, first, last, level, nbytes, self.received)
 
         begin = self.edges[part]
         self._cut(np.concatenate([begin[shares.demand] + shares.offset for shares in (senders, receivers)]))
@@ -97,7 +116,30 @@ class _Router:
             shares.link[np.searchsorted(line[shares.demand] + shares.offset, place, side="right") - 1]
             for shares in (senders, receivers)
         )
-        self.sender[np.searchsorted(self.key, part << RANK_BITS | receiver)] = sender
+        if relays:
+            self._hand_over(part << RANK_BITS | sender)
+        self._deliver(part << RANK_BITS | receiver, sender)
+
+    def _with_neighbours(self, slots: np.ndarray) -> np.ndarray:
+        nodes = np.unique(_domain_start(slots, self.relaying_node))
+        low, high = _near(self.ranks, nodes % 2**RANK_BITS, self.relaying_node)
+        neighbour, node = expand(low, high - low)
+        return nodes[node] >> RANK_BITS << RANK_BITS | self.ranks[neighbour]
+
+    def _hand_over(self, slots: np.ndarray) -> None:
+        """Bring each of these its part from a holder in its node, unless it has it."""
+        holders = self.key[self.sender != _WAITING]
+        slots = np.setdiff1d(slots, holders)
+        low, high = _near(holders, slots, self.relaying_node)
+        self._deliver(slots, holders[low + slots % 2**RANK_BITS % (high - low)] % 2**RANK_BITS)
+
+    def _deliver(self, slots: np.ndarray, sender: np.ndarray) -> None:
+        if self.relaying_node:
+            new = np.setdiff1d(slots, self.key)
+            at = np.searchsorted(self.key, new)
+            self.key, self.sender = np.insert(self.key, at, new), np.insert(self.sender, at, _WAITING)
+            self.wanted = np.insert(self.wanted, at, False)
+        self.sender[np.searchsorted(self.key, slots)] = sender
 
     def _balanced(
         self,

@@ -8,28 +8,39 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from redist.base.dtypes import BITS, dtype_name
+from redist.base.dtypes import BITS, SUB_BYTE_BITS, dtype_name
 from redist.base.files import parse_toml, read_records, read_text
 from redist.errors import RedistError, check_keys, located, shown
 from redist.layout import Layout, Mesh
 from redist.layout.notation import parse_layout, parse_mesh
+from redist.model.mapping import resolve
+from redist.model.models import MappedModel, Side, TiedTensors, mapped_model, packed
 from redist.model.patterns import first_matches
-from redist.model.shapes import Shapes, shapes_of
+from redist.model.pieces import Tensor
+from redist.model.shapes import Shapes, flattened, shapes_of, tied_names
 
-Model = dict[str, tuple[Layout, Layout, str]]
+Model = Any  # TiedTensors, which is a dict, or a MappedModel
 _SIDES = ("source", "target")
 
 
 def describe_model(
-    tensors: Any = None, *, source: Mapping[str, Any], target: Mapping[str, Any], dtype: Any = None
+    tensors: Any = None,
+    *,
+    source: Mapping[str, Any],
+    target: Mapping[str, Any],
+    dtype: Any = None,
+    rules: Any = None,
 ) -> Model:
-    """The `{name: (source, target, dtype)}` that `plan_model` takes.
+    """What `plan_model` takes: without a mapping, `{name: (source, target, dtype)}`.
 
     `tensors` is a state dict, a table of shapes, or the path of a safetensors checkpoint; `dtype`
     serves the shapes that have none. Each side is `{"mesh": ..., "layouts": {pattern: layout}}`, and
     may have "tensors" of its own. Its mesh is one for all tensors, or `{pattern: mesh}`.
+
+    `rules` map the source's tensors to the target's, and a "dtype" in the target casts the floats.
     """
-    return _described({"tensors": tensors, "source": source, "target": target, "dtype": dtype}, Path())
+    record = {"tensors": tensors, "source": source, "target": target, "dtype": dtype, "rules": rules}
+    return _described(record, Path())
 
 
 def read_model(path: str | os.PathLike[str]) -> Model:
@@ -42,7 +53,7 @@ def read_model(path: str | os.PathLike[str]) -> Model:
         with located(str(path)):
             record = parse_toml(text)
     with located(str(path)):
-        check_keys(record, _SIDES, ("tensors", "dtype", "about"))
+        check_keys(record, _SIDES, ("tensors", "dtype", "rules", "about"))
         return _described(record, Path(path).parent)
 
 
@@ -54,21 +65,68 @@ def _described(record: Mapping[str, Any], folder: Path) -> Model:
             return {}
         with located("tensors"):
             found = shapes_of(table["tensors"], folder)
-        return {name: (shape, dtype or default) for name, (shape, dtype) in found.items()}
+        own = None if table is record["target"] and "dtype" in table else default
+        return {name: (shape, dtype or own) for name, (shape, dtype) in found.items()}
 
-    common, shapes = shapes_in(record), []
     for side in _SIDES:
         with located(side):
-            check_keys(record[side], ("layouts",), ("mesh", "tensors"))
-            shapes.append(shapes_in(record[side]) or common)
-            if not shapes[-1]:
-                raise RedistError("there are no tensors; give 'tensors' for both sides, or for this one")
-    _check_same_tensors(*shapes)
-    layouts = []
-    for side in _SIDES:
-        with located(side):
-            layouts.append(_layouts(record[side], shapes[0]))
-    return {name: (layouts[0][name], layouts[1][name], str(dtype)) for name, (_, dtype) in shapes[0].items()}
+            check_keys(record[side], ("layouts",), ("mesh", "tensors", *["dtype"] * (side == "target")))
+    source, target = record["source"], record["target"]
+    is_mapped, common = record.get("rules") is not None or "dtype" in target, shapes_in(record)
+    with located("source"):
+        had = shapes_in(source) or common
+    with located("target"):
+        due = shapes_in(target) or ({} if is_mapped else common)
+    for side in ["source"] * (not had) + ["target"] * (not due and not is_mapped):
+        raise RedistError(f"{side}: there are no tensors; give 'tensors' for both sides, or for this one")
+    state = source.get("tensors") or record.get("tensors")
+    ties = tied_names(flattened(state)[0]) if isinstance(state, Mapping) else {}
+    with located("source"):
+        _check_dtypes(had)
+    if not is_mapped:
+        _check_same_tensors(had, due)
+    with located("source"):
+        before = _layouts(source, had)
+    if is_mapped:
+        return _mapped(record.get("rules") or (), _side(before, had), target, due, ties)
+    with located("target"):
+        after = _layouts(target, had)
+    model = TiedTensors({name: (before[name], after[name], str(dtype)) for name, (_, dtype) in had.items()})
+    model._ties = ties
+    return model
+
+
+def _mapped(
+    rules: Any, source: Side, target: Mapping[str, Any], due: Shapes, ties: Mapping[str, str]
+) -> MappedModel:
+    """Target tensors that are not given, or their dtypes, are what the rules make."""
+    cast = dtype_name(target["dtype"]) if "dtype" in target else None
+    if not due or not all(dtype for _, dtype in due.values()):
+        tensors = {name: Tensor(layout.shape, dtype) for name, (layout, dtype) in source.items()}
+        made = resolve(tensors, rules, dtype=cast).targets
+        due = {
+            n: (shape, dtype or (made[n].dtype if n in made else "bool")) for n, (shape, dtype) in due.items()
+        } or dict(made)
+    with located("target"):
+        side = _side(_layouts(target, due), due)
+    return mapped_model(source, side, rules, ties)
+
+
+def _side(layouts: Mapping[str, Layout], shapes: Shapes) -> Side:
+    side = {}
+    for name, (_, dtype) in shapes.items():
+        with located(name):
+            side[name] = (
+                (packed(layouts[name], dtype), "uint8")
+                if dtype in SUB_BYTE_BITS
+                else (layouts[name], str(dtype))
+            )
+    return side
+
+
+def _check_dtypes(shapes: Shapes) -> None:
+    for name in (name for name, (_, dtype) in shapes.items() if dtype is None):
+        raise RedistError(f"{name!r} has no dtype; give it one, or give 'dtype' for all tensors")
 
 
 def _check_same_tensors(source: Shapes, target: Shapes) -> None:
@@ -76,13 +134,13 @@ def _check_same_tensors(source: Shapes, target: Shapes) -> None:
         if absent:
             others = f", as are {len(absent) - 1:,} more" if len(absent) > 1 else ""
             raise RedistError(f"{min(absent)!r} is missing from the {side}{others}; add or drop it")
+    _check_dtypes(target)
     for name, (shape, dtype) in source.items():
-        if dtype is None or target[name][1] is None:
-            raise RedistError(f"{name!r} has no dtype; give it one, or give 'dtype' for all tensors")
         if (shape, dtype) != target[name]:
             raise RedistError(
                 f"{name!r} is {dtype}{list(shape)} in the source, "
-                f"but {target[name][1]}{list(target[name][0])} in the target; convert it on one side first"
+                f"but {target[name][1]}{list(target[name][0])} in the target; "
+                "convert it on one side first, or give rules, or a dtype for the target"
             )
 
 

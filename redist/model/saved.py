@@ -1,4 +1,4 @@
-"""Model plans as JSON objects, in format 1."""
+"""Model plans as JSON objects: in format 1 wherever that can say what they do, and otherwise in format 2."""
 
 from __future__ import annotations
 
@@ -15,35 +15,55 @@ from redist.errors import RedistError, check_keys, listed, located, shown, whole
 from redist.layout.checks import MAX_ELEMENTS
 from redist.layout.mesh import MAX_RANK
 from redist.layout.overlap import expand
-from redist.model.groups import Group, check_size, checked_dtype
-from redist.model.moves import MAX_ROUNDS, Boxes, Moves, joined, starts
+from redist.model.delivery import GroupMoves
+from redist.model.groups import Group, Item, checked_groups, items_of, likeness
+from redist.model.holdings import Boxes
+from redist.model.models import MappedModel, as_model
+from redist.model.moves import MAX_ROUNDS, RANK_BITS, Moves, stacked, starts
+from redist.model.saved_mapping import MAPPING_KEYS, described, model_from_dict
 from redist.ops.step import number_table
-from redist.plans.problems import FORMAT, Problem, problem_from_dict, problem_to_dict
+from redist.plans.problems import Problem, problem_from_dict, problem_to_dict
 
-Fields = tuple[tuple[Group, ...], tuple[Boxes, ...], Moves, Cluster, int | None]
+Fields = tuple[MappedModel, tuple[Group, ...], tuple[Boxes, ...], Moves, Cluster, int | None]
 
+FORMAT = 2
 _MOVE = "[box, first, elements, round, from, to, ...]"
 _SHARED = 5  # the numbers in a saved move before its receivers
 
 
 def model_to_dict(
-    groups: Sequence[Group], boxes: Sequence[Boxes], moves: Moves, cluster: Cluster, limit: int | None
+    model: MappedModel,
+    parts: Sequence[GroupMoves],
+    boxes: Sequence[Boxes],
+    cluster: Cluster,
+    limit: int | None,
 ) -> dict[str, Any]:
+    is_plain = (
+        model._is_one_to_one and not model._mapping.ties and all(map(_forwards_boxes_as_they_came, parts))
+    )
+
+    def head(items: Sequence[Item]) -> dict[str, Any]:
+        if not is_plain:
+            return {"pieces": [item.piece for item in items]}
+        problem = Problem(model._sources[items[0].name], model._targets[items[0].name], items[0].dtype)
+        return {"names": [item.name for item in items], **problem_to_dict(problem)}
+
     return {
-        "format": FORMAT,
-        "tensors": sum(len(group.names) for group in groups),
+        "format": 1 if is_plain else FORMAT,
+        "tensors": len(model._targets),
         "staging_limit": limit,
         "cluster": cluster_to_dict(cluster),
+        **({} if is_plain else described(model)),
         "groups": [
-            {
-                "names": list(group.names),
-                **problem_to_dict(Problem(group.source, group.target, group.dtype)),
-                "boxes": np.hstack(cells).tolist(),
-                "moves": _move_rows(own),
-            }
-            for group, cells, own in zip(groups, boxes, moves.by_group(len(groups)))
+            head(part.group.items) | {"boxes": np.hstack(cells).tolist(), "moves": _move_rows(part.moves)}
+            for part, cells in zip(parts, boxes)
         ],
     }
+
+
+def _forwards_boxes_as_they_came(part: GroupMoves) -> bool:
+    sent, received = (part.moves.box << RANK_BITS | end for end in (part.moves.sender, part.moves.receiver))
+    return not len(part.relays) and bool(np.isin(sent[part.source_row < 0], received).all())
 
 
 def _move_rows(moves: Moves) -> list[list[int]]:
@@ -55,41 +75,70 @@ def _move_rows(moves: Moves) -> list[list[int]]:
 
 
 def model_fields(record: Any) -> Fields:
-    version = record.get("format", FORMAT) if isinstance(record, Mapping) else FORMAT
-    if whole_number("format", version, 1) > FORMAT:
+    version = whole_number("format", record.get("format", 1), 1) if isinstance(record, Mapping) else 1
+    if version > FORMAT:
         raise RedistError(
             f"format {version} is newer than this redist reads (up to {FORMAT}); upgrade redist"
         )
     if isinstance(record, Mapping) and "groups" not in record:
         raise RedistError("the key 'groups' is missing: this is not a model plan; make one with plan_model")
-    check_keys(record, ("format", "tensors", "staging_limit", "cluster", "groups"), ("about",))
-    groups, boxes, moves = [], [], []
-    for number, entry in enumerate(listed("groups", record["groups"])):
+    keys = ("format", "tensors", "staging_limit", "cluster", "groups", *(MAPPING_KEYS if version > 1 else ()))
+    check_keys(record, keys, ("about",))
+    entries = listed("groups", record["groups"])
+    model, groups = _format_1_groups(entries) if version == 1 else _format_2_groups(record, entries)
+    boxes, moves = [], []
+    for number, (group, entry) in enumerate(zip(groups, entries)):
         with located(f"group {number + 1}"):
-            check_keys(entry, ("names", "shape", "dtype", "source", "target", "boxes", "moves"))
-            groups.append(_group(entry))
-            boxes.append(_boxes(entry["boxes"], groups[-1].source.shape))
+            boxes.append(_boxes(entry["boxes"], group.items[0].shape))
             moves.append(_moves(entry["moves"], number, len(boxes[-1].start)))
-    check_size(groups)
-    names = Counter(name for group in groups for name in group.names)
-    if len(names) < names.total():
-        raise RedistError(f"the tensor {shown(names.most_common(1)[0][0])} is listed twice; keep one")
-    if len(names) != whole_number("tensors", record["tensors"]):
-        raise RedistError(f"the groups name {len(names)} tensors of {record['tensors']}; save the plan again")
+    if len(model._targets) != whole_number("tensors", record["tensors"]):
+        raise RedistError(
+            f"the groups name {len(model._targets)} tensors of {record['tensors']}; save the plan again"
+        )
     with located("cluster"):
         cluster = cluster_from_dict(record["cluster"])
     limit = (
         None if record["staging_limit"] is None else whole_number("staging_limit", record["staging_limit"])
     )
-    return tuple(groups), tuple(boxes), Moves(*joined(moves, len(Moves._fields))).in_order(), cluster, limit
+    return model, groups, tuple(boxes), Moves(*stacked(moves, len(Moves._fields))).in_order(), cluster, limit
 
 
-def _group(entry: Mapping[str, Any]) -> Group:
-    names = listed("names", entry["names"])
-    if not names or not all(isinstance(name, str) for name in names):
-        raise RedistError(f"names must list one or more names, not {shown(entry['names'])}")
-    source, target, dtype, *_ = problem_from_dict(entry, ("names", "boxes", "moves"))
-    return Group(names, source, target, checked_dtype(source, target, dtype))
+def _format_1_groups(entries: Sequence[Any]) -> tuple[MappedModel, tuple[Group, ...]]:
+    tensors: dict[str, Any] = {}
+    for number, entry in enumerate(entries, 1):
+        with located(f"group {number}"):
+            check_keys(entry, ("names", "shape", "dtype", "source", "target", "boxes", "moves"))
+            names = listed("names", entry["names"])
+            if not names or not all(isinstance(name, str) for name in names):
+                raise RedistError(f"names must list one or more names, not {shown(entry['names'])}")
+            tensors |= dict.fromkeys(names, problem_from_dict(entry, ("names", "boxes", "moves"))[:3])
+    counts = Counter(name for entry in entries for name in entry["names"])
+    if len(counts) < counts.total():
+        raise RedistError(f"the tensor {shown(counts.most_common(1)[0][0])} is listed twice; keep one")
+    model = as_model(tensors)
+    items = {item.name: item for item in items_of(model).values()}
+    return model, checked_groups([items[name] for name in entry["names"]] for entry in entries)
+
+
+def _format_2_groups(
+    record: Mapping[str, Any], entries: Sequence[Any]
+) -> tuple[MappedModel, tuple[Group, ...]]:
+    model = model_from_dict(record)
+    items, groups = items_of(model), []
+    for number, entry in enumerate(entries, 1):
+        with located(f"group {number}"):
+            check_keys(entry, ("pieces", "boxes", "moves"))
+            pieces = [whole_number("a piece", piece) for piece in listed("pieces", entry["pieces"])]
+            if not pieces or len(set(pieces)) < len(pieces) or not items.keys() >= set(pieces):
+                raise RedistError(
+                    f"pieces must number pieces that travel, each in one group, not {shown(pieces)}"
+                )
+            groups.append([items.pop(piece) for piece in pieces])
+            if len(set(map(likeness, groups[-1]))) > 1:
+                raise RedistError("its pieces differ in their shapes, dtypes or ranks; save the plan again")
+    for item in items.values():
+        raise RedistError(f"piece {item.piece}, of {item.name!r}, is in no group; save the plan again")
+    return model, checked_groups(groups)
 
 
 def _boxes(rows: Any, shape: tuple[int, ...]) -> Boxes:

@@ -60,6 +60,19 @@ def flattened(state: Mapping[Any, Any]) -> tuple[dict[str, Any], list[str]]:
     return tensors, others
 
 
+def tied_names(tensors: Mapping[str, Any]) -> dict[str, str]:
+    """For each PyTorch tensor that is an earlier one under another name, that one's name."""
+    firsts, ties = dict[object, tuple[str, object]](), {}
+    for name, tensor in tensors.items():
+        if hasattr(tensor, "untyped_storage") and str(tensor.layout) == "torch.strided":
+            local = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
+            storage = local.untyped_storage()  # kept, so that no other can take its id
+            key = (id(storage), local.storage_offset(), local.shape, local.stride(), local.dtype)
+            if (first := firsts.setdefault(key, (name, storage))[0]) != name:
+                ties[name] = first
+    return ties
+
+
 def _is_tensor(value: Any) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type)
 

@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import cached_property, partial, singledispatch
 from typing import Any
 
 from redist.base.dtypes import ITEMSIZE
@@ -176,10 +176,18 @@ def in_symbols(found: Plan, stand_ins: StandIns) -> Plan:
     return changed_plan(found, source=source, target=target, steps=steps, _sizes=stand_ins.sizes)
 
 
-def simulate(plan: Plan, shards: Mapping[int, Any]) -> Shards:
-    """Run a plan on numpy arrays: the source's ranks' shards in, the target's out.
+def simulate(plan: Any, shards: Mapping[int, Any]) -> Shards:
+    """Run a Plan or a ModelPlan on numpy arrays: the source's ranks' shards in, the target's out.
 
-    The result is a dict, whose attribute `bytes_moved` counts what the ranks sent each other.
+    For a model, a rank has a dict from names to shards. The result is a dict, whose attribute
+    `bytes_moved` counts what the ranks sent each other.
     """
+    return simulated(plan, shards)
+
+
+@singledispatch
+def simulated(plan: Any, shards: Any) -> Shards:
+    if not isinstance(plan, Plan):
+        raise RedistError(f"expected a redist.Plan or a redist.ModelPlan, not {shown(plan)}")
     plan.verify()
     return run_steps(plan.source, plan.steps, plan.dtype, shards)

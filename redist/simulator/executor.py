@@ -9,7 +9,7 @@ from collections.abc import Mapping, MutableMapping
 
 import numpy as np
 
-from redist.base.dtypes import KIND, identity, numpy_dtype
+from redist.base.dtypes import KIND, identity, largest_finite, numpy_dtype
 from redist.program import (
     BlockScales,
     Copy,
@@ -92,7 +92,8 @@ class _Rank:
             case Copy(source, target):
                 self.write(target, self.read(source))
             case Fill(target, reduce):
-                self.box(target)[...] = identity(reduce, self.buffers[target.buffer].dtype)
+                box = self.box(target)
+                box[...] = identity(reduce, box.dtype.name)
             case Reduce(parts, target, reduce, scale):
                 terms = list(map(self.read, parts))
                 if KIND[self.buffers[target.buffer].dtype] == "float" and terms[0].itemsize < 4:
@@ -109,6 +110,9 @@ def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """As PyTorch casts: to and from its narrow floats by way of float32."""
     if values.dtype == dtype:
         return values
-    narrow = any(KIND[end.name] in ("float", "opaque") and end.itemsize < 4 for end in (values.dtype, dtype))
     with np.errstate(over="ignore", invalid="ignore"):
-        return (values.astype(np.float32, copy=False) if narrow else values).astype(dtype)
+        if any(KIND[end.name] == "float" and end.itemsize < 4 for end in (values.dtype, dtype)):
+            values = values.astype(np.float32, copy=False)
+        if dtype.name == "float8_e4m3fn":  # it has no infinity, and PyTorch gives its largest value, not NaN
+            values = np.clip(values, -largest_finite(dtype.name), largest_finite(dtype.name))
+        return np.asarray(values).astype(dtype)

@@ -24,7 +24,7 @@ class Shards(dict[int, Any]):
 
 
 def run_steps(source: Layout, steps: Sequence[Step], dtype: str, shards: Mapping[int, Any]) -> Shards:
-    tiles, moved = _checked_copies(source, dtype, shards), 0
+    tiles, moved = checked_copies(source, dtype, shards), 0
     for step in steps:
         programs = {rank: lowered(step, rank, dtype) for rank in ranks_of(step)}
         buffers = {rank: {SOURCE: tiles[rank]} if rank in tiles else {} for rank in programs}
@@ -40,7 +40,7 @@ def run_steps(source: Layout, steps: Sequence[Step], dtype: str, shards: Mapping
     return result
 
 
-def _checked_copies(layout: Layout, dtype: str, shards: Mapping[int, Any]) -> dict[int, np.ndarray]:
+def checked_copies(layout: Layout, dtype: str, shards: Mapping[int, Any]) -> dict[int, np.ndarray]:
     if not isinstance(shards, Mapping):
         raise RedistError("shards must be a dict from each rank of the source to its array")
     given = {rank for rank, shard in shards.items() if shard is not None}

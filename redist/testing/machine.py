@@ -14,9 +14,9 @@ from redist.errors import WrongPlanError
 from redist.layout import Layout, largest_tile
 from redist.testing.calls import Call, Group
 from redist.testing.rounds import Rounds
-from redist.testing.slicing import concatenated, equal_slices, sliced, transposed
 from redist.verify.boxes import box_text, fault
 from redist.verify.contents import Contents, reduced, tile_of
+from redist.verify.slicing import concatenated, equal_slices, sliced, transposed
 
 OPERATOR_OF = {
     "all_gather": "concat",

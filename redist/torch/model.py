@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.distributed as dist
 
 from redist.base.value import key_of
 from redist.errors import RedistError, located, shown
+from redist.layout import Layout, position_of
 from redist.model import ModelPlan
-from redist.model.plans import model_program, model_ranks
-from redist.program import point_to_point
+from redist.model.groups import buffer_name
+from redist.model.pieces import Tensor
+from redist.model.plans import model_program, model_ranks, model_sides
+from redist.program import SOURCE, TARGET
 from redist.torch.agreement import check_agreement
+from redist.torch.aliasing import check_equal, check_writable
 from redist.torch.executor import Executor
-from redist.torch.groups import backends, channel_for, tag_of
-from redist.torch.model_tensors import Shard, check_writable, local_tensors
+from redist.torch.groups import Channel, backends, channel_for, place_in, tag_of
+from redist.torch.model_tensors import Shard, Tensors, local_tensors
 
 
 class _Role:
@@ -25,14 +30,31 @@ class _Role:
 
     def __init__(self, plan: ModelPlan, rank: int) -> None:
         plan.verify()
-        self.rank, self.executor = rank, Executor(point_to_point(model_program(plan, rank), rank))
-        self.sources: dict[str, Shard | None] = {}
-        self.targets: dict[str, Shard | None] = {}
-        for name, (source, target, dtype) in plan.tensors.items():
-            for shards, layout in ((self.sources, source), (self.targets, target)):
-                is_member = rank in layout.mesh.ranks
-                shard = Shard(layout, layout.local_shape(rank), getattr(torch, dtype)) if is_member else None
-                shards[name] = shard
+        sources, targets, self.mapping = model_sides(plan)
+        self.rank, self.executor, self.source_layouts = rank, Executor(model_program(plan, rank)), sources
+        self.sources = _shards(sources, self.mapping.sources, rank)
+        self.targets = _shards(targets, self.mapping.targets, rank)
+        self.needless = {*self.mapping.unused, *self.mapping.ties}
+        # The source that a target simply is, if there is one.
+        self.origin = {
+            piece.target: piece.source
+            for piece in self.mapping.pieces
+            if piece.source and not piece.is_scales and plan.tensors[piece.target][0]
+        }
+        self.makings: dict[str, list[Any]] = {name: [] for name in targets}
+        for piece in self.mapping.pieces:
+            self.makings[piece.target].append(piece._replace(target=""))
+
+
+def _shards(
+    layouts: Mapping[str, Layout], tensors: Mapping[str, Tensor], rank: int
+) -> dict[str, Shard | None]:
+    @cache
+    def shard(layout: Layout, dtype: str) -> Shard | None:
+        is_member = position_of(layout.mesh, rank) is not None
+        return Shard(layout, layout.local_shape(rank), getattr(torch, dtype)) if is_member else None
+
+    return {name: shard(layout, tensors[name].dtype) for name, layout in layouts.items()}
 
 
 _roles: WeakKeyDictionary[ModelPlan, _Role] = WeakKeyDictionary()
@@ -44,44 +66,80 @@ def transfer(
     *,
     out: Mapping[str, Any] | None = None,
     device: torch.device | str | None = None,
+    group: Any = None,
 ) -> dict[str, Any]:
     """Move a model as planned, and return this rank's target tensors. Every rank of the plan must call.
 
     `state_dict` has this rank's source tensors, and `out` the buffers to fill, each a DTensor or a
     local tensor. Without `out`, new local tensors are made on `device`: by default that of the
-    tensors given, or else the process group's. Bad input on any rank raises on all, with nothing written.
+    tensors given, or else the process group's. The plan's ranks are those of `group`, by default the
+    whole job. Bad input on any rank raises on all, with nothing written.
     """
-    _check_job(plan)
-    rank = dist.get_rank()
-    if rank not in model_ranks(plan):
+    if not isinstance(plan, ModelPlan):
+        raise RedistError(f"plan must be a ModelPlan from redist.plan_model, not {shown(plan)}")
+    (rank, size), ranks = place_in(group), model_ranks(plan)
+    if max(ranks, default=0) >= size:
+        raise RedistError(f"the plan needs rank {max(ranks)}, but the job has {size} ranks")
+    if rank not in ranks:
         return {}
-    fault, sources, targets, home = None, {}, {}, _home(None, [])
+    fault, sources, targets, twins, home = None, {}, {}, [], _home(None, [], group)
     try:
         role = _role(plan, rank)
         with located(f"rank {rank}"):
             with located("state_dict"):
-                sources = local_tensors({} if state_dict is None else state_dict, role.sources, rank)
+                sources = local_tensors(
+                    {} if state_dict is None else state_dict, role.sources, rank, group, role.needless
+                )
+                check_equal(sources, role.mapping.ties.items(), "the plan has them as one tied tensor")
             with located("out"):
                 if out is not None:
-                    targets = local_tensors(out, role.targets, rank)
-                    check_writable(sources, targets, role.sources, role.targets, rank)
-            home = _home(device, [*targets.values(), *sources.values()])
+                    targets = local_tensors(out, role.targets, rank, group)
+                    twins = _untied_twins(role, sources, targets)
+            home = _home(device, [*targets.values(), *sources.values()], group)
     except RedistError as error:
         fault = error
-    channel, digest = channel_for(model_ranks(plan), _wire(home)), key_of(plan)[0]
-    check_agreement(digest, fault, channel)
+    channel, digest = channel_for(ranks, _wire(home, group), group), key_of(plan)[0]
+    if twins := list(itertools.chain(*check_agreement(digest, fault, channel, twins))):
+        _agree_on_twins(sources, twins, digest, channel)
 
     if out is None:
         shards = {name: shard for name, shard in role.targets.items() if shard}
         targets = {name: torch.empty(s.shape, dtype=s.dtype, device=home) for name, s in shards.items()}
-    given = {
-        f"{side}/{name}": t
-        for side, end in (("source", sources), ("target", targets))
-        for name, t in end.items()
-    }
+    sides = ((SOURCE, sources), (TARGET, targets))
+    given = {buffer_name(side, name): tensor for side, tensors in sides for name, tensor in tensors.items()}
     with torch.inference_mode(), channel.reserved(tag_of(digest)):  # an engine's weights may need that mode
         role.executor.run(given, home, channel, tag_of(digest))
-    return targets if out is None else {name: out[name] for name in targets}
+    return targets if out is None else {name: out.get(name, tensor) for name, tensor in targets.items()}
+
+
+def _untied_twins(role: _Role, sources: Tensors, targets: Tensors) -> list[tuple[str, str]]:
+    """The pairs of sources that go to one buffer, which is right only if they are equal."""
+    pairs = []
+    stays = {name: (source, role.sources[source]) for name, source in role.origin.items() if name in targets}
+    for first, second in check_writable(sources, targets, stays, role.targets, role.rank):
+        a, b = role.origin.get(first), role.origin.get(second)
+        if role.makings[first] == role.makings[second] and role.targets[first] == role.targets[second]:
+            continue
+        if not (
+            a
+            and b
+            and (role.source_layouts[a], role.targets[first])
+            == (role.source_layouts[b], role.targets[second])
+        ):
+            raise RedistError(
+                f"{second}: it is the same tensor as {first!r}; tie them in the mapping, or give it its own"
+            )
+        pairs.append((a, b))
+    return pairs
+
+
+def _agree_on_twins(sources: Tensors, twins: Sequence[Sequence[str]], digest: int, channel: Channel) -> None:
+    fault = None
+    try:
+        check_equal(sources, twins, "some rank's `out` has one tensor for both")
+    except RedistError as error:
+        fault = error
+    check_agreement(digest, fault, channel)
 
 
 def _role(plan: ModelPlan, rank: int) -> _Role:
@@ -90,30 +148,21 @@ def _role(plan: ModelPlan, rank: int) -> _Role:
     return _roles[plan]
 
 
-def _check_job(plan: ModelPlan) -> None:
-    if not isinstance(plan, ModelPlan):
-        raise RedistError(f"plan must be a ModelPlan from redist.plan_model, not {shown(plan)}")
-    backends()
-    last, size = max(model_ranks(plan), default=0), dist.get_world_size()
-    if last >= size:
-        raise RedistError(f"the plan needs rank {last}, but the job has {size} ranks")
+def _has_nccl(group: Any) -> bool:
+    return backends(group).get("cuda") == "nccl" and torch.cuda.is_available()
 
 
-def _has_nccl() -> bool:
-    return backends().get("cuda") == "nccl" and torch.cuda.is_available()
-
-
-def _home(device: torch.device | str | None, tensors: Sequence[torch.Tensor]) -> torch.device:
+def _home(device: torch.device | str | None, tensors: Sequence[torch.Tensor], group: Any) -> torch.device:
     if device is None:
-        device = tensors[0].device if tensors else "cuda" if _has_nccl() else "cpu"
+        device = tensors[0].device if tensors else "cuda" if _has_nccl(group) else "cpu"
     try:
         return torch.empty(0, device=device).device
     except (AssertionError, RuntimeError, TypeError) as error:  # a torch without CUDA asserts
         raise RedistError(f"cannot use the device {shown(device)}: {error}") from None
 
 
-def _wire(home: torch.device) -> torch.device:
+def _wire(home: torch.device, group: Any) -> torch.device:
     """Where messages lie. Its type follows from the process group alone, so that all ranks agree."""
-    if not _has_nccl():
+    if not _has_nccl(group):
         return torch.device("cpu")
     return home if home.type == "cuda" else torch.device("cuda", torch.cuda.current_device())

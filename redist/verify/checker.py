@@ -34,7 +34,7 @@ from redist.verify.regions import Loop, Region, in_order, merged, outside, side_
 Memory = dict[str, tuple[Region, ...]]  # what each buffer of a rank holds
 
 
-class Tensor(NamedTuple):
+class Subject(NamedTuple):
     """What the programs move. `wanted` is each rank's memory at the end, which says what a fill is for."""
 
     shape: Shape
@@ -44,9 +44,11 @@ class Tensor(NamedTuple):
     shares_heads: bool = False  # several ranks may send the same head
 
 
-def follow(programs: Mapping[int, Program], given: Mapping[int, Memory], tensor: Tensor) -> dict[int, Memory]:
+def follow(
+    programs: Mapping[int, Program], given: Mapping[int, Memory], subject: Subject
+) -> dict[int, Memory]:
     """Each rank's memory after programs that have no calls left, or a WrongPlanError."""
-    ranks = {rank: _Rank(rank, program, given.get(rank, {}), tensor) for rank, program in programs.items()}
+    ranks = {rank: _Rank(rank, program, given.get(rank, {}), subject) for rank, program in programs.items()}
     for rounds in itertools.zip_longest(
         *(program.rounds for program in programs.values()), fillvalue=Round()
     ):
@@ -76,8 +78,8 @@ def follow(programs: Mapping[int, Program], given: Mapping[int, Memory], tensor:
 
 
 class _Rank:
-    def __init__(self, number: int, program: Program, memory: Memory, tensor: Tensor) -> None:
-        self.number, self.buffers, self.tensor = number, program.buffers, tensor
+    def __init__(self, number: int, program: Program, memory: Memory, subject: Subject) -> None:
+        self.number, self.buffers, self.subject = number, program.buffers, subject
         self.memory, self.read_only = dict(memory), set(memory)
 
     def form(self, message: Message) -> tuple[object, ...]:
@@ -86,7 +88,7 @@ class _Rank:
         return *parts, message.padding
 
     def text(self, region: Region) -> str:
-        return box_texts(region, self.tensor.shape)[0]
+        return box_texts(region, self.subject.shape)[0]
 
     def read(self, part: Part, memory: Memory | None = None) -> Contents:
         held = (memory or self.memory).get(part.buffer, ())
@@ -117,7 +119,7 @@ class _Rank:
             for region in merged(regions):
                 fresh = [*self._overwritten(fresh, region, at_once=True), region]
                 if (rest := self._overwritten(old, region, at_once=False)) is not old:
-                    if not self.tensor.shares_heads and any(side_by_side(sent, [region])):
+                    if not self.subject.shares_heads and any(side_by_side(sent, [region])):
                         raise fault(
                             self.number, f"receives {self.text(region)} into what it is still sending"
                         )
@@ -129,7 +131,7 @@ class _Rank:
         meetings = list(side_by_side(held, [region]))
         for met, terms in meetings:
             same = met.terms == terms and met.first[1] == met.first[2]
-            if (same or at_once) and not (same and self.tensor.shares_heads):
+            if (same or at_once) and not (same and self.subject.shares_heads):
                 raise fault(self.number, f"gets {self.text(met.mapped(lambda point: point[:2]))} twice")
         return outside(held, region) if meetings else held
 
@@ -138,8 +140,8 @@ class _Rank:
             case Copy(source, _):
                 contents = self.read(source)
             case Fill(target, reduce):
-                self._check_operator(reduce, self.tensor.fill)
-                contents = self.read(target, self.tensor.wanted[self.number])
+                self._check_operator(reduce, self.subject.fill)
+                contents = self.read(target, self.subject.wanted[self.number])
                 contents = contents._replace(
                     regions=tuple(r._replace(terms=frozenset()) for r in contents.regions)
                 )
@@ -147,10 +149,10 @@ class _Rank:
                 contents, *others = map(self.read, terms)
                 if others:
                     self._check_operator(
-                        reduce, "sum" if self.tensor.reduce == "mean" else self.tensor.reduce
+                        reduce, "sum" if self.subject.reduce == "mean" else self.subject.reduce
                     )
                     ranks = [self.number] * len(terms)
-                    contents = reduced([contents, *others], ranks, reduce, self.tensor.shape)
+                    contents = reduced([contents, *others], ranks, reduce, self.subject.shape)
                 scaled = [
                     r._replace(terms=frozenset((t, w * scale) for t, w in r.terms)) for r in contents.regions
                 ]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from redist.layout import blocks_of
 from redist.ops import Step, lowered, ranks_of
 from redist.program import SOURCE, TARGET, Program, Topology, point_to_point
-from redist.verify.checker import Tensor, follow
+from redist.verify.checker import Subject, follow
 from redist.verify.contents import Contents, tile_of
 from redist.verify.outcome import check_outcome
 
@@ -42,7 +42,7 @@ def check_step_programs(step: Step, programs: Mapping[int, Program]) -> None:
     given = {rank: {SOURCE: tile_of(before, rank).regions} for rank in before.mesh.ranks}
     wanted = {rank: {TARGET: tile_of(after, rank).regions} for rank in after.mesh.ranks}
     shares_heads = any(blocks.shares_heads for blocks in blocks_of(before))
-    memory = follow(programs, given, Tensor(after.shape, wanted, before.reduce, after.reduce, shares_heads))
+    memory = follow(programs, given, Subject(after.shape, wanted, before.reduce, after.reduce, shares_heads))
     held = {
         rank: Contents(programs[rank].buffers[TARGET].shape, memory[rank].get(TARGET, ())) for rank in wanted
     }

@@ -4,15 +4,18 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.profiler import ProfilerActivity, profile
+from torch.testing._internal.two_tensor import TwoTensor
 
 from examples import gpt2, model_transfer
 from redist import Layout, RedistError
-from redist.model import ModelPlan, plan_model
+from redist.model import ModelPlan, describe_model, plan_model
 from redist.torch import layout_of
 from redist.torch.model import transfer
 from tests.model.gpt2 import assert_bit_exact, engine_group, fsdp_state
 from tests.model.helpers import random_model, shards, slow_cluster
+from tests.model.test_mappings import CASES, random_case
 from tests.torch.pool import device_mesh
+from tests.torch.test_run import as_array, as_tensor
 
 WIDTH, HEADS, VOCABULARY = 24, 4, 101
 TOKENS = torch.tensor([100, 0, 50, 51, 7, 99])
@@ -225,3 +228,56 @@ def bad_plans_on_rank():
 
 def test_bad_plans_are_not_run(four_ranks):
     four_ranks.run(bad_plans_on_rank)
+
+
+def transfer_mapped(cases):
+    rank = dist.get_rank()
+    for case, seed in cases:
+        model, given, due = random_case(case, seed, ranks=6)
+        plan = plan_model(model, cluster=slow_cluster(2), staging_limit=1500)
+        state = {name: as_tensor(shard) for name, shard in given.get(rank, {}).items()}
+        out = {name: torch.empty_like(as_tensor(shard)) for name, shard in due.get(rank, {}).items()}
+        if seed:  # neither side need be contiguous
+            state, out = (
+                {n: t.mT.contiguous().mT if t.ndim > 1 else t for n, t in side.items()}
+                for side in (state, out)
+            )
+        for name, tensor in transfer(plan, state, out=out).items():
+            assert as_array(tensor, due[rank][name].dtype.name).tobytes() == due[rank][name].tobytes(), (
+                case,
+                name,
+            )
+
+
+def test_every_kind_of_mapping(six_ranks):
+    six_ranks.run(transfer_mapped, [(case, seed) for case in CASES for seed in range(2)])
+
+
+def shared_buffers():
+    layout = Layout.parse("x, _ of (8, 4) on x=4")
+    plan, fused = plan_model(dict.fromkeys("qk", (layout, layout, "float32"))), torch.zeros(2, 8)
+    ones, twos = torch.ones(2, 4), torch.full((2, 4), 2.0)
+    for out, message in (
+        ({"q": fused[:, :4], "k": fused[:, 3:7]}, "q: it shares memory with 'k'"),
+        ({"q": fused[:, :4], "k": fused[:, :4]}, "'q' and 'k' differ, but some rank's `out` has one tensor"),
+        ({"q": fused.as_strided((2, 4), (3, 1)), "k": torch.zeros(2, 4)}, "its elements share memory"),
+        ({"q": TwoTensor(ones + 0, ones + 0), "k": fused[:, :4]}, "q: .*is a TwoTensor"),
+    ):
+        with pytest.raises(RedistError, match=message):
+            good = {"q": fused[:, :4], "k": fused[:, 4:]}
+            transfer(plan, {"q": ones, "k": twos}, out=out if dist.get_rank() == 2 else good)
+    assert not fused.any()
+    transfer(plan, {"q": ones, "k": twos}, out={"q": fused[:, ::2], "k": fused[:, 1::2]})
+    assert fused.tolist() == [[1, 2] * 4] * 2
+    transfer(plan, {"q": twos, "k": twos.clone()}, out=dict.fromkeys("qk", fused[:, :4]))
+    assert (fused[:, :4] == 2).all()
+
+    whole, side = torch.empty(8, 4), {"mesh": "x=4", "layouts": {"*": "x"}}
+    tied = plan_model(describe_model({"a": {"q": whole, "k": whole}}, source=side, target=side))
+    assert all(map(ones.equal, transfer(tied, {"a": {"q": ones, "k": ones}, "step": 3}).values()))
+    with pytest.raises(RedistError, match="differ, but the plan has them as one tied tensor"):
+        transfer(tied, {"a.q": ones, "a.k": twos})
+
+
+def test_buffers_may_share_memory_only_where_nothing_is_lost(four_ranks):
+    four_ranks.run(shared_buffers)

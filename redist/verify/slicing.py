@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -32,10 +33,16 @@ def sliced(buffer: Contents, dim: int, start: int, stop: int) -> Contents:
 
 
 def concatenated(buffers: Sequence[Contents], dim: int) -> Contents:
-    """Buffers of one shape, end to end."""
-    each, shape = buffers[0].shape[dim], buffers[0].shape
-    length = each * len(buffers)
-    regions = (p for n, buffer in enumerate(buffers) for p in _window(buffer, dim, 0, each, length, n * each))
+    """Contents that differ only in the length of one dimension, end to end along it."""
+    shape, (*starts, length) = (
+        buffers[0].shape,
+        itertools.accumulate((b.shape[dim] for b in buffers), initial=0),
+    )
+    regions = (
+        r
+        for buffer, at in zip(buffers, starts)
+        for r in _window(buffer, dim, 0, buffer.shape[dim], length, at)
+    )
     return Contents(_resized(shape, dim, length), merged(regions))
 
 

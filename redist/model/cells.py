@@ -1,0 +1,133 @@
+"""Cuts a model into cells: boxes that each rank holds whole or not at all, before and after."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from redist.errors import RedistError
+from redist.layout.overlap import expand
+from redist.model.groups import Group
+from redist.model.holdings import Boxes, Holdings
+from redist.model.moves import MAX_MOVES, stacked
+
+MANY_CLAIMS = 2**20  # past this, a model's copies are filled from each other; see `in_two_phases`
+_LEAST_SLICE_BYTES = 2**20
+
+
+class Demand(NamedTuple):
+    """Who has and who wants the boxes of one group, and the bytes of an element of all its items."""
+
+    held: Holdings
+    wanted: Sequence[Holdings]
+    weight: int
+
+    def edges(self) -> list[np.ndarray]:
+        ends = np.concatenate(
+            [end for h in (self.held, *self.wanted) for end in (h.boxes.start, np.add(*h.boxes))]
+        )
+        return [np.unique(np.append(0, points)) for points in ends.T]
+
+    def claims(self) -> int:
+        edges = self.edges()
+        return sum(
+            int(_spans(holdings.boxes, edges)[1].prod(1, float).sum())
+            for holdings in (self.held, *self.wanted)
+        )
+
+
+class Claims(NamedTuple):
+    """Which ranks hold, or want, which cells."""
+
+    cell: np.ndarray
+    rank: np.ndarray
+
+
+class Cells(NamedTuple):
+    """A cell is one box of all the items of a group. `boxes` has an entry for each group."""
+
+    boxes: tuple[Boxes, ...]
+    group: np.ndarray
+    box: np.ndarray
+    nbytes: np.ndarray
+    held: Claims
+    wanted: Claims
+
+
+def demand_of(group: Group) -> Demand:
+    return Demand(
+        group.held, list({w.digest: w for w in group.wanted}.values()), len(group.items) * group.itemsize
+    )
+
+
+def crowded(demands: Sequence[Demand]) -> list[bool]:
+    """The groups whose cells, times the copies that want each, are too many to list."""
+    claims = [demand.claims() for demand in demands]
+    if sum(claims) <= MANY_CLAIMS:
+        return [False] * len(demands)
+    return [
+        count > MANY_CLAIMS / 32
+        and len(demand.wanted) == 1
+        and demand.held.strides.size > 0
+        and demand.wanted[0].distinct()[2].max() > 1
+        for demand, count in zip(demands, claims)
+    ]
+
+
+def in_two_phases(demand: Demand) -> tuple[Demand, Demand]:
+    """First each copy of a box gets only a slice of it from the source, and then the copies swap slices.
+
+    4,096 source shards times 128 copies of a tile are then 4,096 cells, and 128 slices times 128 copies.
+    """
+    (wanted,) = demand.wanted
+    _, which, copy = wanted.distinct()
+    dim = int(np.argmax([len(np.unique(starts)) for starts in demand.held.boxes.start.T]))
+    start, shape = wanted.boxes.start.copy(), wanted.boxes.shape.copy()
+    slices = (shape.prod(1) * demand.weight // _LEAST_SLICE_BYTES).clip(1, np.bincount(which)[which])
+    low, high = (shape[:, dim] * np.minimum(number, slices) // slices for number in (copy, copy + 1))
+    start[:, dim] += low
+    shape[:, dim] = high - low
+    seeds = Holdings(wanted.rank, Boxes(start, shape), wanted.offset, wanted.strides)
+    return demand._replace(wanted=[seeds]), demand._replace(held=seeds)
+
+
+def cells_of(demands: Sequence[Demand]) -> Cells:
+    if sum(demand.claims() for demand in demands) > MAX_MOVES:
+        raise RedistError(
+            f"the layouts cut the model into more than the limit of {MAX_MOVES:,} pieces; plan it in parts"
+        )
+    boxes, rows, held, wanted, total = [], [], [], [], 0
+    for number, demand in enumerate(demands):
+        edges = demand.edges()
+        counts = [len(points) - 1 for points in edges]
+        count = math.prod(counts)
+        start, shape = np.zeros((2, count, len(edges)), np.int64)
+        for dim, cell in enumerate(np.indices(counts)):
+            start[:, dim], shape[:, dim] = edges[dim][cell.ravel()], np.diff(edges[dim])[cell.ravel()]
+        boxes.append(Boxes(start, shape))
+        rows.append((np.full(count, number), np.arange(count), shape.prod(1) * demand.weight))
+        held.append(_claims(demand.held, edges, total))
+        wanted += [_claims(holdings, edges, total) for holdings in demand.wanted]
+        total += count
+    owner, box, nbytes = stacked(rows, 3)
+    return Cells(tuple(boxes), owner, box, nbytes, Claims(*stacked(held, 2)), Claims(*stacked(wanted, 2)))
+
+
+def _spans(boxes: Boxes, edges: Sequence[np.ndarray]) -> Boxes:
+    """Boxes, counted in cells."""
+    first, last = np.zeros((2, *boxes.start.shape), np.int64)
+    for dim, points in enumerate(edges):
+        first[:, dim], last[:, dim] = np.searchsorted(points, [boxes.start[:, dim], np.add(*boxes)[:, dim]])
+    return Boxes(first, last - first)
+
+
+def _claims(holdings: Holdings, edges: Sequence[np.ndarray], first_cell: int) -> Claims:
+    spans, row = _spans(holdings.boxes, edges), np.arange(len(holdings.rank))
+    cell = np.zeros_like(row)
+    for dim, points in enumerate(edges):
+        inner, again = expand(spans.start[row, dim], spans.shape[row, dim])
+        row, cell = row[again], cell[again] * (len(points) - 1) + inner
+    return Claims(cell + first_cell, holdings.rank[row])

@@ -1,0 +1,118 @@
+"""What each move of a group means for its two ends: which of their boxes it reads and fills, if any."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from redist.layout.overlap import expand
+from redist.model.groups import Group
+from redist.model.holdings import Boxes
+from redist.model.moves import RANK_BITS, Moves, stacked, summed
+from redist.model.scales import SCALE_BYTES
+
+
+class GroupMoves:
+    """A move to a rank that does not want the box is a relay: it is kept only until it is passed on."""
+
+    def __init__(self, group: Group, boxes: Boxes, moves: Moves) -> None:
+        self.group, self.moves, self.boxes = group, moves, boxes.take(moves.box)
+
+    @cached_property
+    def source_row(self) -> np.ndarray:
+        """The row of the group's holdings from which each sender reads, or -1 if it forwards."""
+        return self.group.held.rows_with(self.moves.sender, self.boxes)
+
+    def target_rows(self, ranks: np.ndarray) -> np.ndarray:
+        """For each tied target, the row in which each of these ranks wants its move's box, or -1."""
+        return np.array([wanted.rows_with(ranks, self.boxes) for wanted in self.group.wanted])
+
+    @cached_property
+    def landing_rows(self) -> np.ndarray:
+        return self.target_rows(self.moves.receiver)
+
+    @cached_property
+    def relays(self) -> np.ndarray:
+        return np.flatnonzero((self.landing_rows < 0).all(0))
+
+    @cached_property
+    def relayed_from(self) -> np.ndarray:
+        """For each move, the relay that brought its sender just these elements, or -1."""
+        moves, relays = self.moves, self.relays
+        if not len(relays):
+            return np.full_like(moves.box, -1)
+        run = np.column_stack([moves.box, moves.first, moves.elements])
+        keys = np.vstack(
+            [np.column_stack([run, moves.sender]), np.column_stack([run, moves.receiver])[relays]]
+        )
+        kind = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
+        relay = np.full(len(keys), -1)
+        relay[kind[len(run) :]] = relays
+        return np.where(self.source_row < 0, relay[kind[: len(run)]], -1)
+
+
+def by_group(groups: Sequence[Group], boxes: Sequence[Boxes], moves: Moves) -> Iterator[GroupMoves]:
+    return map(GroupMoves, groups, boxes, moves.by_group(len(groups)))
+
+
+class Staging(NamedTuple):
+    """The bytes that a rank holds in a round beyond its tensors."""
+
+    round: np.ndarray
+    rank: np.ndarray
+    nbytes: np.ndarray
+
+
+def staging(parts: Sequence[GroupMoves]) -> Staging:
+    """All the messages that it sends and receives then, and what it keeps as a relay."""
+    rows = []
+    for part in parts:
+        moves = part.moves
+        nbytes = moves.elements * part.group.itemsize * (moves.sender != moves.receiver)
+        rows += [(moves.round << RANK_BITS | end, nbytes) for end in (moves.sender, moves.receiver)]
+        if len(relays := part.relays):
+            last, onward = moves.round.copy(), np.flatnonzero(part.relayed_from >= 0)
+            np.maximum.at(last, part.relayed_from[onward], moves.round[onward])
+            when, row = expand(moves.round[relays], (last - moves.round)[relays] + 1)
+            rows.append((when << RANK_BITS | moves.receiver[relays[row]], nbytes[relays[row]]))
+    key, nbytes = summed(*stacked(rows, 2))
+    return Staging(*np.divmod(key, 2**RANK_BITS), nbytes)
+
+
+class ScaleRounds:
+    """The rounds before a quantising plan's own, in which ranks swap scales, and the room that these take."""
+
+    def __init__(self, groups: Sequence[Group], ranks: np.ndarray, limit: int | None) -> None:
+        scalings = (item.scaling for group in groups for item in group.items if item.scaling)
+        self.grids = {scaling.buffer: scaling.grid for scaling in scalings}
+        kept, staged = {}, {}
+        for grid in set(self.grids.values()):
+            kept[grid] = _by_rank(ranks, grid.buffers.rank, grid.buffers.boxes)
+            sent, received = (_by_rank(ranks, end, grid.swaps.boxes) for end in grid.swaps[:2])
+            staged[grid] = sent + 2 * received  # a message, and then its parts
+        # Every rank keeps its grids throughout.
+        self.kept = int(sum((kept[grid] for grid in self.grids.values()), 0 * ranks).max(initial=0))
+        self.rounds: list[list[str]] = []
+        self.staged, load = 0, 0 * ranks
+        for buffer, grid in self.grids.items():
+            if len(grid.swaps.sender):
+                load = load + staged[grid]
+                if not self.rounds or (limit is not None and self.kept + load.max() > limit):
+                    self.rounds.append([])
+                    load = staged[grid]
+                self.rounds[-1].append(buffer)
+                self.staged = max(self.staged, int(load.max()))
+
+    @property
+    def count(self) -> int:
+        """With the first, in which each rank works out its own scales."""
+        return len(self.rounds) + bool(self.grids)
+
+
+def _by_rank(ranks: np.ndarray, owners: np.ndarray, boxes: Boxes) -> np.ndarray:
+    return (
+        np.bincount(np.searchsorted(ranks, owners), boxes.shape.prod(1), len(ranks)).astype(int) * SCALE_BYTES
+    )

@@ -1,0 +1,184 @@
+"""Resolves a mapping's rules into pieces, so that nothing downstream has a case for any of them.
+
+The rules work in order on one pool of named tensors, at first the source's. Each takes the tensors that it
+matches and puts in what it makes of them, so two lists of rules end to end are again a mapping. Tensors
+of the same form, as in each layer of a model, are worked out once.
+"""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from redist.base.dtypes import KIND
+from redist.errors import RedistError, located
+from redist.model import composites
+from redist.model.mapping_rules import Rule, read_rules
+from redist.model.pieces import Piece, Quantisation, Resolved, Tensor, View, whole_view
+from redist.program import Shape
+from redist.verify.contents import Contents
+
+
+class _Pooled(NamedTuple):
+    form: Contents  # shared by all tensors that are made alike, and known by its id
+    sources: tuple[str, ...]
+    dtype: str | None = None  # where a rule has set it
+    quantisation: Quantisation | None = None
+
+
+def resolve(
+    sources: Mapping[str, Tensor],
+    rules: Any = (),
+    targets: Mapping[str, Tensor] | None = None,
+    *,
+    dtype: str | None = None,
+    ties: Mapping[str, str] | None = None,
+) -> Resolved:
+    """`targets` default to all that the rules make; there, floats are `dtype` unless a rule gives one."""
+    form_of = cache(composites.source_tensor)
+    pool = {name: _Pooled(form_of(tensor.shape), (name,)) for name, tensor in sources.items()}
+    for number, rule in enumerate(read_rules(rules), 1):
+        with located(f"rule {number}"):
+            _apply(rule, pool)
+    made = dict(_made(pool, sources, dtype))
+    if targets is None:
+        targets = made
+    for name, tensor in targets.items():
+        _check_target(name, tensor, made)
+    quantised = {name: q for name in sorted(targets) if name in pool and (q := pool[name].quantisation)}
+    weight_of = {q.scales: name for name, pooled in pool.items() if (q := pooled.quantisation)}
+    for name in (name for name, q in quantised.items() if q.scales not in targets):
+        raise RedistError(
+            f"{name!r} is quantised, but the target lacks its scales, {quantised[name].scales!r}"
+        )
+    for name in (name for name in targets if name in weight_of and weight_of[name] not in targets):
+        raise RedistError(f"the target has the scales {name!r}, but not their tensor, {weight_of[name]!r}")
+    pieces, known, ties = list[Piece](), dict[object, list[tuple[int, View, View]]](), ties or {}
+    for name in sorted(targets.keys() - weight_of.keys()):
+        form, names, _, quantisation = pool[name]
+        shapes = tuple([sources[source].shape for source in names])
+        if (key := (id(form), shapes, bool(quantisation))) not in known:
+            known[key] = list(composites.views(form, shapes, as_boxes=bool(quantisation)))
+        named = [*(ties.get(source, source) for source in names), None]  # the last is PADDING's
+        own = [Piece(named[source], there, name, here) for source, there, here in known[key]]
+        pieces += own
+        if quantisation:
+            pieces += scale_pieces(name, form.shape, own, quantisation)
+    return Resolved(sources, targets, tuple(pieces), quantised, ties)
+
+
+def _apply(rule: Rule, pool: dict[str, _Pooled]) -> None:
+    names, found = (
+        list(pool),
+        defaultdict[tuple[str, ...], list[dict[int, str]]](lambda: [{} for _ in rule.sources]),
+    )
+    for which, pattern in enumerate(rule.sources):
+        for name, captured, number in pattern.matches(names):
+            found[captured][which][number] = name
+    if not found and not rule.table.get("optional"):
+        raise RedistError(f"{rule.sources[0].text!r} matches no tensor; correct it, or add optional = true")
+    results, outputs = (
+        dict[tuple[int, ...], tuple[list[list[Contents]], object]](),
+        list[tuple[str, _Pooled]](),
+    )
+    for captured, columns in found.items():
+        count = 1 + max(number for column in columns for number in column)
+        for pattern, column in zip(rule.sources, columns):
+            if len(column) < count:
+                absent = pattern.filled(captured, next(n for n in itertools.count() if n not in column))
+                present = next(name for other in columns for name in other.values())
+                raise RedistError(f"{absent!r} is missing from the source, and is needed beside {present!r}")
+        given = [column[number] for column in columns for number in range(count)]
+        inputs = [pool[name] for name in given]
+        key = tuple([n for tensor in inputs for n in (id(tensor.form), len(tensor.sources))])
+        with located(given[0]):
+            if rule.shapes and any(tensor.quantisation for tensor in inputs):
+                raise RedistError("the tensor is quantised already; put the rule with scales last")
+            if key not in results:  # the inputs are kept with the result, so that their ids stay theirs
+                results[key] = _shaped(rule, inputs, count), inputs
+            shape = results[key][0][0][0].shape if rule.scales else ()
+            if rule.scales and len(shape) < len(rule.block):
+                raise RedistError(f"a tensor of shape {list(shape)} has no blocks of {list(rule.block)}")
+        block = (1,) * (len(shape) - len(rule.block)) + rule.block
+        quantisation = (
+            Quantisation(block, rule.scales.filled(captured)) if rule.scales else inputs[0].quantisation
+        )
+        sources = tuple([source for tensor in inputs for source in tensor.sources])
+        for pattern, forms in zip(rule.targets, results[key][0]):
+            for number, form in enumerate(forms):
+                outputs.append(
+                    (
+                        pattern.filled(captured, number),
+                        _Pooled(form, sources, rule.dtype or inputs[0].dtype, quantisation),
+                    )
+                )
+    for name in {name for columns in found.values() for column in columns for name in column.values()}:
+        del pool[name]
+    for name, pooled in outputs:
+        if pool.setdefault(name, pooled) is not pooled:
+            raise RedistError(f"it makes {name!r}, which is there already; drop one first, with target = []")
+
+
+def _shaped(rule: Rule, inputs: Sequence[_Pooled], count: int) -> list[list[Contents]]:
+    if not rule.shapes:
+        return [[inputs[0].form]] * len(rule.targets)
+    firsts = itertools.accumulate((len(tensor.sources) for tensor in inputs), initial=0)
+    forms = [composites.renumbered(tensor.form, first) for tensor, first in zip(inputs, firsts)]
+    return rule.apply([forms[at : at + count] for at in range(0, len(forms), count)])
+
+
+def _made(
+    pool: Mapping[str, _Pooled], sources: Mapping[str, Tensor], cast: str | None
+) -> Iterator[tuple[str, Tensor]]:
+    taken = set(pool)
+    for name, (form, names, dtype, quantisation) in pool.items():
+        own = sources[names[0]].dtype
+        yield name, Tensor(form.shape, dtype or (cast if cast and KIND.get(own) == "float" else own))
+        if quantisation:
+            if quantisation.scales in taken:
+                raise RedistError(
+                    f"the scales of {name!r} would be {quantisation.scales!r}, which is there already"
+                )
+            taken.add(quantisation.scales)
+            yield quantisation.scales, Tensor(grid_shape(form.shape, quantisation.block), "float32")
+
+
+def _check_target(name: str, tensor: Tensor, made: Mapping[str, Tensor]) -> None:
+    if name not in made:
+        close = difflib.get_close_matches(
+            name, [other for other in made if other[:16] == name[:16]][:2000], 1
+        )
+        guess = f" (the nearest name is {close[0]!r})" if close else ""
+        raise RedistError(f"nothing fills the target {name!r}{guess}; add a rule for it, or leave it out")
+    if tensor.shape != made[name].shape:
+        raise RedistError(
+            f"{name!r} is {list(tensor.shape)} in the target, but the source gives {list(made[name].shape)}"
+        )
+
+
+def grid_shape(shape: Shape, block: Shape) -> Shape:
+    return tuple([-(-size // side) for size, side in zip(shape, block)])
+
+
+def scale_pieces(name: str, shape: Shape, pieces: Sequence[Piece], quantisation: Quantisation) -> list[Piece]:
+    """A piece of scales for each piece, or one for the whole tensor if some block lies in two pieces."""
+    if any(piece.source is None for piece in pieces):
+        raise RedistError(f"{name!r} is both padded and quantised, which is not supported; pad the source")
+    views = [_grid_view(piece.target_view, quantisation.block) for piece in pieces]
+    found = (
+        [view for view in views if view]
+        if all(views)
+        else [whole_view(grid_shape(shape, quantisation.block))]
+    )
+    return [Piece(name, view, quantisation.scales, view, True) for view in found]
+
+
+@cache
+def _grid_view(view: View, block: Shape) -> View | None:
+    if any(at % side for at, side in zip(view.start, block)):
+        return None
+    return View(grid_shape(view.shape, block), grid_shape(view.start, block), view.steps)
