@@ -15,7 +15,7 @@ from redist.model.holdings import Boxes, Holdings
 from redist.model.moves import MAX_MOVES, stacked
 
 MANY_CLAIMS = 2**20  # past this, a model's copies are filled from each other; see `in_two_phases`
-_LEAST_SLICE_BYTES = 2**20
+_LEAST_SLICE_BYTES = 2**16
 
 
 class Demand(NamedTuple):

@@ -85,6 +85,9 @@ class Schedule:
             rows = routes.depth == depth
             pair, nbytes = summed(routes.sender[rows] << RANK_BITS | routes.receiver[rows], self.nbytes[rows])
             links.append((*np.divmod(pair, 2**RANK_BITS), nbytes))
+        root_peers, later_peers = (
+            pair_traffic(*stacked(some, 3), self.cluster.domains).peers for some in (links[:1], links[1:])
+        )
         for chunks in [least, *(more for more in _PIPELINE_CHUNKS if deepest and more > least)]:
             if chunks > self.most_chunks:
                 return
@@ -95,7 +98,9 @@ class Schedule:
             for (low, high), rounds in depths.items():
                 sender, receiver, nbytes = stacked(links[low:high], 3)
                 traffic = pair_traffic(sender, receiver, nbytes / chunks, self.cluster.domains)
-                seconds += rounds * self.cluster.seconds(traffic)
+                # Most sends from the source fall whole in one round, so each meets few of those peers.
+                peers = min(traffic.peers, later_peers + 2 + 2 * root_peers // chunks)
+                seconds += rounds * self.cluster.seconds(traffic._replace(peers=peers))
             yield Pace(chunks, seconds)
 
     def moves(self, chunks: int, cells: Cells, groups: Sequence[Group]) -> Moves:

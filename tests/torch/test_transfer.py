@@ -259,7 +259,7 @@ def shared_buffers():
     ones, twos = torch.ones(2, 4), torch.full((2, 4), 2.0)
     for out, message in (
         ({"q": fused[:, :4], "k": fused[:, 3:7]}, "q: it shares memory with 'k'"),
-        ({"q": fused[:, :4], "k": fused[:, :4]}, "'q' and 'k' differ, but some rank's `out` has one tensor"),
+        ({"q": fused[:, :4], "k": fused[:, :4]}, "'k' and 'q' differ, but some rank's `out` has one tensor"),
         ({"q": fused.as_strided((2, 4), (3, 1)), "k": torch.zeros(2, 4)}, "its elements share memory"),
         ({"q": TwoTensor(ones + 0, ones + 0), "k": fused[:, :4]}, "q: .*is a TwoTensor"),
     ):
