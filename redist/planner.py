@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from redist.base.text import parse_size
+from redist.base.text import parse_limit, parse_size
 from redist.cost import Cluster, CostModel, cost_model
 from redist.errors import RedistError, one_of, shown
 from redist.infer.greedy import greedy_steps
@@ -28,6 +28,8 @@ def plan(
     ops: str = "all",
     memory_limit: int | str | None = "auto",
     hints: Mapping[Any, int] | None = None,
+    overlap: bool = False,
+    staging_limit: int | str | None = "auto",
 ) -> Plan:
     """The cheapest plan found from `source` to `target`.
 
@@ -35,10 +37,21 @@ def plan(
     `ops` is "all", "portable" or "mindspore". `memory_limit` caps the largest tile on any device:
     bytes, None, or "auto" for the larger of the two ends' tiles (or the least found to work).
     `hints` gives typical values for the symbols of a dynamic shape.
+
+    `overlap` sends chunks along many routes at once, where that is quicker. `staging_limit` then caps what a
+    rank holds beyond its source and target tiles: bytes, None, or "auto" for one tile or what the
+    plan without overlap holds.
     """
     dtype = check_problem(source, target, dtype)
     model = cost_model(cluster)
     ops, limit = one_of("operator set", ops, OPERATOR_SETS), checked_limit(memory_limit)
+    if overlap:
+        if ops != "all" or not isinstance(model, Cluster) or is_dynamic(source) or is_dynamic(target):
+            raise RedistError("overlap needs ops='all', a cluster profile and a shape without symbols")
+        room = staging_limit if staging_limit == "auto" else parse_limit("staging_limit", staging_limit)
+        return _overlapped_plan(source, target, dtype, model, limit, room)
+    if staging_limit != "auto":
+        raise RedistError("staging_limit is for overlapped plans; pass overlap=True, or use memory_limit")
     if hints or is_dynamic(source) or is_dynamic(target):
         stand_ins = StandIns(source, target, hints or {})
         ends = stand_ins.source, stand_ins.target
@@ -97,3 +110,18 @@ def _plan(
 
 
 _remembered_plan = lru_cache(maxsize=4096)(_plan)
+
+
+@lru_cache(maxsize=1024)
+def _overlapped_plan(
+    source: Layout,
+    target: Layout,
+    dtype: str,
+    cluster: Cluster,
+    limit: int | str | None,
+    room: int | str | None,
+) -> Plan:
+    from redist.overlap import overlapped_steps
+
+    plain = _remembered_plan(source, target, dtype, cluster, "all", limit)
+    return changed_plan(plain, steps=tuple(overlapped_steps(plain.steps, dtype, cluster, room)))

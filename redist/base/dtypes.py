@@ -59,6 +59,11 @@ def check_reduction(reduce: str, dtype: str) -> None:
         raise RedistError(f"a pending {reduce} makes no sense for {dtype}; change the dtype{instead}")
 
 
+def can_hold_partial_results(dtype: str, is_mean: bool) -> bool:
+    """Whether a reduction may go in stages: float8 loses too much, and a float16 mean's sum overflows."""
+    return not (dtype.startswith("float8") or (is_mean and dtype == "float16"))
+
+
 def identity(reduce: str, dtype: str) -> np.ndarray:
     """The value that leaves a reduction unchanged, as a scalar array."""
     as_numpy = numpy_dtype(dtype)

@@ -4,4 +4,12 @@ from redist.cost.cluster import Cluster
 from redist.cost.floor import floor_seconds
 from redist.cost.price import Cost, CostModel, cost_model, step_cost, step_seconds, topology_of, total_cost
 from redist.cost.profiles import load_cluster
-from redist.cost.traffic import GroupTraffic, PairTraffic, collective_traffic, pair_traffic, step_traffic
+from redist.cost.traffic import (
+    GroupTraffic,
+    PairTraffic,
+    RoundsTraffic,
+    collective_traffic,
+    pair_traffic,
+    rounds_traffic,
+    step_traffic,
+)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from redist.cost import links
 from redist.cost.links import AlphaBeta, Choice, Level
-from redist.cost.traffic import PairTraffic, Traffic
+from redist.cost.traffic import PairTraffic, RoundsTraffic, Traffic
 
 ALGORITHMS = {"hierarchical": links.hierarchical, "ring": links.ring, "direct": links.direct}
 Options = tuple[Level, list[AlphaBeta]]  # the outermost level that a step crosses, and the ways to run it
@@ -84,6 +84,8 @@ class Cluster:
         """
         if traffic is None:
             return 0.0
+        if isinstance(traffic, RoundsTraffic):
+            return sum([self.seconds(round_, maximum=maximum, minimum=minimum) for round_ in traffic.rounds])
         numeric = maximum is max
         if isinstance(traffic, PairTraffic):
             outermost, options = _direct(self, traffic, maximum, minimum)

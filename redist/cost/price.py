@@ -20,6 +20,7 @@ from redist.ops import (
     Collective,
     Exchange,
     Permute,
+    Pipeline,
     PointToPoint,
     Reshape,
     Step,
@@ -27,6 +28,7 @@ from redist.ops import (
     listed_transfers,
     overlap_of,
     padded_elements,
+    staged_elements,
 )
 from redist.program import Topology
 
@@ -100,6 +102,8 @@ def _moved_and_staged(step: Step) -> tuple[int, int]:
     if isinstance(step, Exchange) and listed_transfers(step) is None:
         sent, received, _ = exchange_totals(step)
         return _total(received), int(sent.max() + received.max())
+    if isinstance(step, Pipeline):
+        return _total(flows_of(step).elements), staged_elements(step)
     if isinstance(step, PointToPoint):
         *ends, elements = flows_of(step)
         busiest = (np.bincount(np.unique(end, return_inverse=True)[1], elements, 1).max() for end in ends)

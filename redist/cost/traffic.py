@@ -20,6 +20,7 @@ from redist.ops import (
     Collective,
     Exchange,
     Groups,
+    Pipeline,
     PointToPoint,
     Step,
     flows_of,
@@ -27,6 +28,7 @@ from redist.ops import (
     listed_transfers,
     overlap_of,
     padded_elements,
+    pipeline_wiring,
     rule_copy,
     rule_supplier,
     unlisted_groups,
@@ -56,7 +58,11 @@ class PairTraffic(NamedTuple):
     peers: int
 
 
-Traffic = GroupTraffic | PairTraffic
+class RoundsTraffic(NamedTuple):
+    rounds: tuple[PairTraffic, ...]
+
+
+Traffic = GroupTraffic | PairTraffic | RoundsTraffic
 
 
 def collective_traffic(op: str, groups: np.ndarray, nbytes: Any, domains: Sequence[int]) -> GroupTraffic:
@@ -119,6 +125,16 @@ def pair_traffic(
     return PairTraffic(tuple(np.maximum(*loads).max(0).tolist()), int(peers))
 
 
+def rounds_traffic(
+    when: np.ndarray, sender: np.ndarray, receiver: np.ndarray, nbytes: np.ndarray, domains: Sequence[int]
+) -> RoundsTraffic:
+    order = np.argsort(when, kind="stable")
+    rounds = np.split(order, np.flatnonzero(np.diff(when[order])) + 1)
+    return RoundsTraffic(
+        tuple([pair_traffic(sender[own], receiver[own], nbytes[own], domains) for own in rounds])
+    )
+
+
 def step_traffic(step: Step, itemsize: float, domains: Sequence[int]) -> Traffic | None:
     """None for a step that sends nothing."""
     if isinstance(step, Collective):
@@ -137,6 +153,11 @@ def step_traffic(step: Step, itemsize: float, domains: Sequence[int]) -> Traffic
     ):
         loads, peers = _dense_exchange(step, domains)
         return PairTraffic(tuple((loads * itemsize).tolist()), peers)
+    if isinstance(step, Pipeline):
+        sender, receiver, elements = flows_of(step)
+        return rounds_traffic(
+            pipeline_wiring(step).hops.round, sender, receiver, elements * float(itemsize), domains
+        )
     if isinstance(step, PointToPoint):
         sender, receiver, elements = flows_of(step)
         return pair_traffic(sender, receiver, elements * float(itemsize), domains)

@@ -56,7 +56,11 @@ def _outline(plan: Plan) -> tuple[Any, ...]:
 def _other_plans(plan: Plan) -> Iterator[tuple[str, Plan]]:
     yield "greedy", planner.greedy_plan(plan.source, plan.target, dtype=plan.dtype, cluster=plan.cluster)
     own, limit = OPERATOR_SETS[plan.ops or "all"], plan.memory_limit if plan.ops else "auto"
-    used = dict.fromkeys(step.op for step in plan.steps if isinstance(step, Collective | PointToPoint))
+    used = dict.fromkeys(
+        step.op
+        for step in plan.steps
+        if isinstance(step, Collective | PointToPoint) and step.op != "pipeline"
+    )
     searches = [
         *((f"ops={name!r}", ops, limit) for name, ops in OPERATOR_SETS.items()),
         ("no memory limit", own, None),

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from redist.base.dtypes import ITEMSIZE
-from redist.cost import Cluster, GroupTraffic, step_traffic
+from redist.cost import Cluster, GroupTraffic, RoundsTraffic, step_traffic
 from redist.cost.traffic import Traffic
 from redist.errors import RedistError, one_of
 from redist.explore.axes import AxisSymbols
@@ -146,7 +146,9 @@ def _with_symbols(cluster: Cluster, symbol: _Symbols) -> Cluster:
     return dataclasses.replace(cluster, levels=tuple(levels))
 
 
-def _scaled(traffic: Traffic, growth: Any) -> Traffic:
+def _scaled(traffic: Traffic, growth: Any) -> Any:
+    if isinstance(traffic, RoundsTraffic):
+        return RoundsTraffic(tuple(_scaled(round_, growth) for round_ in traffic.rounds))
     if isinstance(traffic, GroupTraffic):
         return traffic._replace(nbytes=traffic.nbytes * growth)
     return traffic._replace(loads=tuple(round(load) * growth if load else 0 for load in traffic.loads))

@@ -24,3 +24,18 @@ LONG_STEP = 2  # in latencies: a shorter step is mostly start-up, which more sen
 
 # At equal cost the least sum of these wins: fewer steps, and named collectives over listed messages.
 TIE_RENAMING, TIE_STEP, TIE_UNPRICED_RELOCATE, TIE_EXCHANGE, TIE_SHARED_EXCHANGE = 1, 4, 5, 6, 12
+
+# Overlapped plans.
+OVERLAP_WORTHWHILE = 0.97  # a pipeline is harder to read and to run than named steps, so it must save 3%
+MORE_ROUNDS_WORTHWHILE = 0.99  # and more rounds must save 1% of that
+LEAST_OVERLAP_GAIN = 2  # start-ups; with less than this above the floor, the search is not worth its time
+OVERLAP_DEVICES = 128  # growing a route takes a table of all pairs of ranks
+OVERLAP_ENDS = 2**13 + 2**8  # terms and wanters of all cells: 64 ranks' all-to-all, planned in seconds
+ROUTE_WORK, ROUTE_PASSES = 2**11, (4, 48)  # ends reached in all passes over the cells, and bounds on passes
+PRICE_RISE = 0.5  # a link's price grows by e to this power with each pass's worth of the floor's load
+HOP_RELUCTANCES = (0.05, 2.0, 0.05, 0.5)  # in turn, what a further stage costs: both deep and flat routes
+MOST_RELAYS = 2  # between two ranks: one beside the sender, and one beside the receiver
+TIMED_ROUNDS = (1, 2, 3, 4, 6, 9, 14)  # each half as many again; past these, start-ups eat the gain
+TIMED_ROUTES = 400  # with more candidates, only those of the steady mix are timed
+TIMED_VARIABLES = 2**13  # GLOP takes about a second for this many
+MOST_HOPS = 2**18  # a saved plan of some megabytes

@@ -17,7 +17,7 @@ import numpy as np
 from redist.base.files import read_records, write_text
 from redist.base.text import bytes_text, parse_limit
 from redist.base.value import Value
-from redist.cost import Cluster, load_cluster, pair_traffic
+from redist.cost import Cluster, load_cluster, rounds_traffic
 from redist.errors import RedistError, WrongPlanError, located, whole_number
 from redist.layout import Layout
 from redist.model.cells import demand_of
@@ -136,10 +136,8 @@ class ModelPlan(Value):
                 sender, receiver, boxes = grid.swaps
                 rows.append((0 * sender - when, sender, receiver, boxes.shape.prod(1) * SCALE_BYTES * count))
         when_sent, sender, receiver, nbytes = stacked(rows, 4)
-        order = np.argsort(when_sent, kind="stable")
-        seconds = sum(
-            self.cluster.seconds(pair_traffic(sender[own], receiver[own], nbytes[own], self.cluster.domains))
-            for own in np.split(order, np.flatnonzero(np.diff(when_sent[order])) + 1)
+        seconds = self.cluster.seconds(
+            rounds_traffic(when_sent, sender, receiver, nbytes, self.cluster.domains)
         )
         staged = scales.kept + max(scales.staged, staging(self._by_group).nbytes.max(initial=0))
         return ModelCost(float(seconds), int(nbytes.sum()), int(staged))

@@ -5,11 +5,14 @@ from collections.abc import Collection
 from redist.ops.action import Action, IndexedMessage
 from redist.ops.collectives import AllReduce, Collective, Concat, Groups, Permute, ReduceScatter
 from redist.ops.local import Fill, Reshape, Scale, Split
+from redist.ops.pipeline import Pipeline, Wiring
+from redist.ops.routes import Hops
 from redist.ops.step import Step
 from redist.ops.transfers import Exchange, PointToPoint, Relocate, Transfers
 from redist.ops.wiring import (
     between,
     can_list,
+    check_routes,
     flows_of,
     group_size,
     listed_transfers,
@@ -17,10 +20,12 @@ from redist.ops.wiring import (
     lowered,
     overlap_of,
     padded_elements,
+    pipeline_wiring,
     ranks_of,
     relocate_suppliers,
     rule_copy,
     rule_supplier,
+    staged_elements,
     unlisted_groups,
     wiring_keys,
     wiring_record,
@@ -35,6 +40,7 @@ OPERATOR_SETS = {
     "portable": frozenset(OPERATORS) - {"exchange"},
     "all": frozenset(OPERATORS),
 }
+SAVED_OPERATORS = OPERATORS | {Pipeline.op: Pipeline}  # a pipeline is in no set, as `overlap` asks for it
 
 
 def one_dimension_at_a_time(ops: Collection[str]) -> bool:

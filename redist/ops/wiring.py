@@ -10,6 +10,7 @@ import numpy as np
 from redist.layout import Layout, position_of
 from redist.layout.overlap import Overlap
 from redist.ops.collectives import Collective, Groups
+from redist.ops.pipeline import Pipeline, Wiring
 from redist.ops.step import Step
 from redist.ops.transfers import Exchange, Flows, PointToPoint, Relocate, Transfers
 from redist.program import SOURCE, TARGET, Buffer, Program
@@ -87,3 +88,16 @@ def rule_supplier(step: Exchange, new: np.ndarray, tile: np.ndarray) -> np.ndarr
 
 def can_list(step: Exchange) -> bool:
     return step._can_list()
+
+
+def pipeline_wiring(step: Pipeline) -> Wiring:
+    return step._tables
+
+
+def staged_elements(step: Pipeline) -> int:
+    return step._staged()
+
+
+def check_routes(step: Pipeline) -> int:
+    """Follow every route, and return how many values they make."""
+    return len(step._values)

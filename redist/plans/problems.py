@@ -15,6 +15,7 @@ from redist.layout.saved import layout_from_dict, layout_to_dict, shape_to_list
 from redist.plans.dynamic import factors_of
 
 FORMAT = 1
+OVERLAPPED_FORMAT = 2  # of plans alone, which it gives the pipeline step
 MAX_DIMENSIONS = 24  # below a layout's own limit, because plans view one dimension as several
 
 
@@ -70,9 +71,9 @@ def problem_from_dict(record: Any, other_keys: Collection[str] = ()) -> Problem:
     version = record.get("format", FORMAT) if isinstance(record, Mapping) else FORMAT
     if type(version) is not int or version < 1:
         raise RedistError(f"format must be a whole number from 1, not {shown(version)}")
-    if version > FORMAT:
+    if version > (newest := OVERLAPPED_FORMAT if version > FORMAT and "steps" in record else FORMAT):
         raise RedistError(
-            f"format {version} is newer than this redist reads (up to {FORMAT}); upgrade redist"
+            f"format {version} is newer than this redist reads (up to {newest}); upgrade redist"
         )
     optional = ("name", "about", "format", "hints", *other_keys)
     check_keys(record, ("shape", "dtype", "source", "target"), optional)

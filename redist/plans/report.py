@@ -10,7 +10,7 @@ from redist.cost import Cluster, CostModel, step_cost, total_cost
 from redist.infer.greedy import greedy_steps
 from redist.layout import largest_tile, tensor_map_text
 from redist.layout.notation import mesh_text, shape_text
-from redist.ops import Collective, Step, group_size
+from redist.ops import Collective, Pipeline, Step, group_size, pipeline_wiring
 from redist.plans.dynamic import divisors
 
 if TYPE_CHECKING:
@@ -34,6 +34,9 @@ def result_text(step: Step) -> str:
 
 
 def operator_text(step: Step) -> str:
+    if isinstance(step, Pipeline):
+        chunks, hops, _ = pipeline_wiring(step)
+        return f"pipeline ({len(chunks.start)} chunks, {len(set(hops.round.tolist()))} rounds)"
     return f"{step.op} x{group_size(step)}" if isinstance(step, Collective) else step.op
 
 

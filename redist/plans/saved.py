@@ -1,4 +1,4 @@
-"""Plans as JSON objects, in format 1."""
+"""Plans as JSON objects, in format 1 or, if they overlap, format 2."""
 
 from __future__ import annotations
 
@@ -10,9 +10,17 @@ from redist.cost.profiles import cluster_from_dict, cluster_to_dict
 from redist.errors import RedistError, check_keys, listed, located, one_of, shown, whole_number
 from redist.layout import Layout, is_dynamic
 from redist.layout.saved import layout_from_dict, layout_to_dict
-from redist.ops import OPERATOR_SETS, OPERATORS, Step, load_step, wiring_keys, wiring_record
+from redist.ops import (
+    OPERATOR_SETS,
+    SAVED_OPERATORS,
+    Pipeline,
+    Step,
+    load_step,
+    wiring_keys,
+    wiring_record,
+)
 from redist.plans.dynamic import StandIns, symbol_names
-from redist.plans.problems import FORMAT, Problem, problem_from_dict, problem_to_dict
+from redist.plans.problems import FORMAT, OVERLAPPED_FORMAT, Problem, problem_from_dict, problem_to_dict
 
 if TYPE_CHECKING:
     from redist.plans.plan import Plan
@@ -23,9 +31,9 @@ PLAN_KEYS = ("steps", "cluster", "search")
 def plan_to_dict(plan: Plan) -> dict[str, Any]:
     sizes = plan._sizes
     hints = dict(sizes.hints) if sizes else None
-    record = {"format": FORMAT} | problem_to_dict(
-        Problem(plan.source, plan.target, plan.dtype, plan.name, hints)
-    )
+    record = {
+        "format": OVERLAPPED_FORMAT if any(isinstance(step, Pipeline) for step in plan.steps) else FORMAT
+    } | problem_to_dict(Problem(plan.source, plan.target, plan.dtype, plan.name, hints))
     if isinstance(plan.cluster, Cluster):
         record["cluster"] = cluster_to_dict(plan.cluster)
     if plan.ops:
@@ -62,9 +70,11 @@ def steps_from_list(source: Layout, records: Any, shape: Any) -> tuple[Step, ...
     for number, record in enumerate(listed("steps", records), 1):
         with located(f"step {number}"):
             check_keys(
-                record, ("op", "result"), [key for kind in OPERATORS.values() for key in wiring_keys(kind)]
+                record,
+                ("op", "result"),
+                [key for kind in SAVED_OPERATORS.values() for key in wiring_keys(kind)],
             )
-            kind = OPERATORS[one_of("op", record["op"], OPERATORS)]
+            kind = SAVED_OPERATORS[one_of("op", record["op"], SAVED_OPERATORS)]
             check_keys(record, ("op", "result"), wiring_keys(kind))
             with located("result"):
                 result = layout_from_dict(record["result"], shape)

@@ -16,7 +16,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from redist.base.dtypes import ITEMSIZE
+from redist.base.dtypes import ITEMSIZE, can_hold_partial_results
 from redist.program.builder import Builder
 from redist.program.parts import Part
 from redist.program.program import CollectiveCall, Copy, Program, Reduce, Round
@@ -56,7 +56,10 @@ class _Spelling:
         self.builder, self.call, self.rank, self.topology = builder, call, rank, topology
         self.place = {member: place for place, member in enumerate(call.group)}
         self.dtype = builder.buffers[call.sends[0].buffer].dtype
-        self.stages = _stages(sorted(call.group), rank, topology.domains if call.op != "permute" else ())
+        by_levels = (
+            can_hold_partial_results(self.dtype, call.scale != 1) if call.reduce else call.op == "concat"
+        )
+        self.stages = _stages(sorted(call.group), rank, topology.domains if by_levels else ())
         # More chunks hide more of the inner levels' time, and each costs a start-up.
         nbytes = (call.padded * len(call.group) or call.sends[0].elements) * ITEMSIZE[self.dtype]
         best = round(math.sqrt(nbytes / topology.start_up_bytes)) if len(self.stages) > 1 else 1

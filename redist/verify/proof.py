@@ -25,6 +25,7 @@ from redist.ops import (
     Concat,
     Exchange,
     Fill,
+    Pipeline,
     ReduceScatter,
     Relocate,
     Reshape,
@@ -32,8 +33,10 @@ from redist.ops import (
     Split,
     Step,
     Transfers,
+    check_routes,
     listed_transfers,
     overlap_of,
+    pipeline_wiring,
     relocate_suppliers,
 )
 from redist.program import Topology
@@ -86,7 +89,9 @@ def _check_same_buffers(last: Layout, target: Layout) -> None:
 
 def _check_step(step: Step) -> None:
     before, after = step.source, step.result
-    may_reshape = isinstance(step, Reshape | Exchange) and math.prod(before.shape) == math.prod(after.shape)
+    may_reshape = isinstance(step, Reshape | Exchange | Pipeline) and math.prod(before.shape) == math.prod(
+        after.shape
+    )
     if before.shape != after.shape and not may_reshape:
         raise WrongPlanError(f"the shape {before.shape} cannot become {after.shape}")
     if 0 in before.shape and isinstance(step, Reshape | Split):  # no values, so none can be wrong
@@ -97,7 +102,9 @@ def _check_step(step: Step) -> None:
         and not isinstance(step, Scale)
     ):
         raise WrongPlanError(f"a pending {before.reduce} is taken for a pending {after.reduce}")
-    if term_count(before) != term_count(after) and not isinstance(step, AllReduce | ReduceScatter | Fill):
+    if term_count(before) != term_count(after) and not isinstance(
+        step, AllReduce | ReduceScatter | Fill | Pipeline
+    ):
         rank, tile = rank_order(after.mesh)[0], tile_text(Tiles(after), 0)
         if term_count(before) > term_count(after):
             lost = term_count(before) - term_count(after)
@@ -255,7 +262,27 @@ def _check_exchange(step: Exchange) -> None:
         _check_transfers(overlap_of(step), transfers)
 
 
-def _check_transfers(overlap: Overlap, transfers: Transfers) -> None:
+@_check.register
+def _check_pipeline(step: Pipeline) -> None:
+    overlap, (chunks, hops, families) = overlap_of(step), pipeline_wiring(step)
+    sizes = np.bincount(families, minlength=overlap.new.terms)
+    if sizes.min() != sizes.max():
+        raise WrongPlanError(
+            f"the result's terms are made of unequal numbers of the source's: {sizes.tolist()}"
+        )
+    for rank in np.setdiff1d([hops.sender, hops.receiver], np.append(overlap.old.ranks, overlap.new.ranks)):
+        raise fault(rank, "is outside both meshes, so its calls do not match and would hang")
+    old, new = _positions_of_ends(overlap, chunks)
+    owner = overlap.new.holder[overlap.new.tile[new], overlap.new.term[new], 0]
+    for position in overlap.new.holder[:, :, 0].ravel():
+        rows = owner == position
+        start, stop = chunks.start[rows], chunks.start[rows] + chunks.shape[rows]
+        check_supplied(overlap, old[rows], position, (start, stop))
+    check_routes(step)
+
+
+def _positions_of_ends(overlap: Overlap, transfers: Transfers) -> list[np.ndarray]:
+    """The positions of the senders and of the receivers, whose tiles must hold their boxes."""
     start, stop = transfers.start, transfers.start + transfers.shape
     ends = []
     for ranks, tiles, lacks in (
@@ -270,7 +297,12 @@ def _check_transfers(overlap: Overlap, transfers: Transfers) -> None:
                 raise fault(
                     ranks[row], lacks.format(box_text(start[row], stop[row]), tile_text(tiles, at[row]))
                 )
-    old, new = ends
+    return ends
+
+
+def _check_transfers(overlap: Overlap, transfers: Transfers) -> None:
+    start, stop = transfers.start, transfers.start + transfers.shape
+    old, new = _positions_of_ends(overlap, transfers)
     received = np.zeros_like(overlap.own)
     np.add.at(received, new, transfers.shape.prod(1))
     keeping = np.flatnonzero((received < overlap.new.elements) & (overlap.kept > 0))

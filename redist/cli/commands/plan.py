@@ -31,6 +31,8 @@ def register(commands: Any) -> None:
     parser.add_argument("--cluster", default="h100", metavar="NAME|FILE", help="default: h100")
     parser.add_argument("--ops", default="all", choices=OPERATOR_SETS, help="the operator set; default: all")
     parser.add_argument("--memory-limit", default="auto", metavar="SIZE|auto|none", help="the largest tile")
+    parser.add_argument("--overlap", action="store_true", help="send chunks along many routes, where quicker")
+    parser.add_argument("--staging-limit", default="auto", metavar="SIZE|auto|none", help="for --overlap")
     parser.add_argument("--plot", metavar="FILE", help="save a picture of a single plan (PNG, SVG or PDF)")
     flags = parser.add_argument_group("one problem, in place of a file")
     flags.add_argument("--mesh", help="such as dp=2,tp=4")
@@ -45,6 +47,8 @@ def run(args: argparse.Namespace) -> int:
     cluster = load_cluster(args.cluster)
     with located("--memory-limit"):
         options = {"cluster": cluster, "ops": args.ops, "memory_limit": checked_limit(args.memory_limit)}
+    with located("--staging-limit"):
+        options |= {"overlap": args.overlap, "staging_limit": checked_limit(args.staging_limit)}
     problems = _from_flags(args) if args.problems is None else _from_file(args)
     if args.plot and len(problems) > 1:
         raise RedistError(f"--plot draws one plan, but there are {len(problems)} problems; give only one")

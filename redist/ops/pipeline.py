@@ -1,0 +1,137 @@
+"""An overlapped transfer: the tensor in chunks, each with a route of its own, over several rounds."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from redist.errors import RedistError, WrongPlanError, check_keys
+from redist.layout import Layout, is_dynamic, rank_order, term_count
+from redist.layout.checks import MAX_ELEMENTS
+from redist.layout.tiles import matching_dimensions
+from redist.ops.action import Action
+from redist.ops.routes import Hops, Value, values_of
+from redist.ops.shared import box_parts
+from redist.ops.step import number_table
+from redist.ops.transfers import Flows, PointToPoint, Transfers
+from redist.program import SOURCE, TARGET, Buffer, Builder, Copy, Part, Program, Reduce
+
+MAX_ROUNDS = 2**16
+
+
+class Wiring(NamedTuple):
+    """A chunk is a box of the tiles of its `sender` and `receiver`; it is for all that receiver's copies.
+
+    `families` gives, for each term of the source, the term of the result that it is part of.
+    """
+
+    chunks: Transfers
+    hops: Hops
+    families: tuple[int, ...]
+
+
+class Pipeline(PointToPoint):
+    """Does the work of several steps at once. Any rank may pass a chunk on, and may add its term to it."""
+
+    op = "pipeline"
+    _saved_keys = ("chunks", "hops", "families")
+    _every_copy = False
+    _tables: Wiring
+
+    def __init__(self, source: Layout, result: Layout, wiring: Wiring) -> None:
+        super().__init__(source, result, _tables=wiring)
+
+    @cached_property
+    def _values(self) -> list[Value]:
+        return values_of(self._overlap, *self._tables)
+
+    def action(self, rank: int) -> Action:
+        raise RedistError(
+            "an action cannot express an overlapped step; plan without overlap, or use redist.torch"
+        )
+
+    def _program(self, buffers: dict[str, Buffer], old: int | None, new: int | None) -> Program:
+        if old is None and new is None:
+            return Program(buffers, ())
+        rank = rank_order(self.result.mesh)[new or 0] if old is None else rank_order(self.source.mesh)[old]
+        overlap, chunks, builder = self._overlap, self._tables.chunks, Builder(buffers)
+        dtype, reduce = next(iter(buffers.values())).dtype, self.source.reduce
+        held, wanted = (
+            [] if position is None else box_parts(tiles, position, buffer, chunks.start, chunks.shape)
+            for tiles, position, buffer in ((overlap.old, old, SOURCE), (overlap.new, new, TARGET))
+        )
+        scale = (
+            Fraction(term_count(self.result), term_count(self.source)) if reduce == "mean" else Fraction(1)
+        )
+        parts: dict[Value, Part] = {}
+        for value in self._values:
+            if value.sender and value.sender.rank == rank:
+                builder.sends.add(value.round, value.rank, parts[value.sender])
+            if value.rank != rank:
+                continue
+            if value.is_own_term:
+                parts[value] = held[value.chunk]
+                if value.is_result:
+                    builder.work[0].append(Copy(held[value.chunk], wanted[value.chunk]))
+                continue
+            shape = tuple(chunks.shape[value.chunk].tolist())
+            part = parts[value] = wanted[value.chunk] if value.is_result else builder.scratch(shape, dtype)
+            if value.sender:
+                builder.receives.add(value.round, value.sender.rank, part)
+            else:
+                work = Reduce(
+                    tuple(parts[term] for term in value.inputs), part, "sum" if reduce == "mean" else reduce
+                )
+                builder.work[value.round].append(work._replace(scale=scale) if value.is_complete else work)
+        return builder.program()
+
+    def _flows(self) -> Flows:
+        chunks, hops, _ = self._tables
+        return Flows(hops.sender, hops.receiver, chunks.shape.prod(1)[hops.chunk])
+
+    def _staged(self) -> int:
+        """The most elements that a rank holds in a round: messages, and what it keeps to pass on or add."""
+        sizes, staged = self._tables.chunks.shape.prod(1).tolist(), defaultdict[tuple[int, int], int](int)
+        for value in self._values:
+            for rank in (value.sender.rank, value.rank) if value.sender else ():
+                staged[value.round, rank] += sizes[value.chunk]
+            for when in (
+                range(value.round, value.last_use + 1) if not (value.is_own_term or value.is_result) else ()
+            ):
+                staged[when, value.rank] += sizes[value.chunk]
+        return max(staged.values(), default=0)
+
+    def _wiring(self) -> tuple[object, ...]:
+        chunks, hops, families = self._tables
+        return np.column_stack(chunks).tobytes(), np.column_stack(hops).tobytes(), families
+
+    def _saved(self) -> dict[str, Any]:
+        chunks, hops, families = self._tables
+        rows = np.column_stack(hops._replace(round=hops.round + 1)).tolist()
+        return {"chunks": np.column_stack(chunks).tolist(), "hops": rows, "families": list(families)}
+
+    @classmethod
+    def _load(cls, source: Layout, result: Layout, record: Mapping[str, Any]) -> Pipeline:
+        check_keys(record, cls._saved_keys)
+        if is_dynamic(source) or is_dynamic(result) or math.prod(source.shape) != math.prod(result.shape):
+            raise WrongPlanError(f"no chunks turn the shape {source.shape} into {result.shape} at every size")
+        dims = len(matching_dimensions(source.shape, result.shape))
+        table = number_table("chunks", record["chunks"], 2 + 2 * dims, most=MAX_ELEMENTS)
+        hops = Hops(*number_table("hops", record["hops"], len(Hops._fields)).T)
+        if (
+            (hops.chunk >= len(table)) | (hops.round < 1) | (hops.round > MAX_ROUNDS) | (hops.adds > 1)
+        ).any():
+            raise RedistError(
+                f"each hop is [a listed chunk, a round from 1 to {MAX_ROUNDS}, from, to, 0 or 1]"
+            )
+        (families,) = number_table("families", [record["families"]], term_count(source)).tolist()
+        if max(families) >= term_count(result):
+            raise WrongPlanError(f"families names term {max(families)}, which the result lacks")
+        chunks = Transfers(table[:, 0], table[:, 1], table[:, 2 : 2 + dims], table[:, 2 + dims :])
+        return cls(source, result, Wiring(chunks, hops._replace(round=hops.round - 1), tuple(families)))

@@ -1,0 +1,137 @@
+"""What becomes of each chunk of a pipeline along its route.
+
+Until a chunk is complete, a rank sends the sum of all that it has been sent of it, and of its own term if
+the hop `adds` that. Once complete, the chunk is passed on as it is. Four terms, wanted by ranks 2 and 3:
+
+    round 1:  0 -> 1 adding;  round 2:  1 -> 2 adding, 3 -> 2 adding;  round 3:  2 -> 3 adding, now complete
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from redist.errors import WrongPlanError
+from redist.layout.overlap import Overlap
+from redist.ops.transfers import Transfers
+
+
+class Hops(NamedTuple):
+    chunk: np.ndarray
+    round: np.ndarray
+    sender: np.ndarray
+    receiver: np.ndarray
+    adds: np.ndarray
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """Some terms of a chunk on a rank, from the end of `round` on: its own, one sent to it, or a sum."""
+
+    chunk: int
+    rank: int
+    terms: frozenset[int]
+    round: int = -1
+    sender: Value | None = None
+    inputs: Sequence[Value] = ()
+    is_complete: bool = False
+    is_result: bool = False
+    last_use: int = -1
+
+    @property
+    def is_own_term(self) -> bool:
+        return self.round < 0
+
+
+def values_of(overlap: Overlap, chunks: Transfers, hops: Hops, families: Sequence[int]) -> list[Value]:
+    """Every value, after those that it is made of. Raises WrongPlanError if a route does not do its job."""
+    old, new = overlap.old, overlap.new
+    holders, wanters = old.ranks[old.holder].tolist(), new.ranks[new.holder].tolist()
+    rows = sorted(np.column_stack(hops).tolist())
+    routes = {chunk: list(same) for chunk, same in itertools.groupby(rows, lambda row: row[0])}
+    values, at = [], new.positions(chunks.receiver)
+    ends = zip(old.tile[old.positions(chunks.sender)].tolist(), new.tile[at].tolist(), new.term[at].tolist())
+    for chunk, (old_tile, new_tile, family) in enumerate(ends):
+        own = {
+            rank: term
+            for term, copies in enumerate(holders[old_tile])
+            if families[term] == family
+            for rank in copies
+        }
+        route = _Route(chunk, own, chunks)
+        for _, *hop in routes.get(chunk, ()):
+            route.follow(*hop)
+        route.finish(wanters[new_tile][family])
+        values += route.values
+    return values
+
+
+class _Route:
+    def __init__(self, chunk: int, own_terms: dict[int, int], chunks: Transfers) -> None:
+        self.chunk, self.own_terms, self.chunks = chunk, own_terms, chunks
+        self.all_terms = frozenset(own_terms.values())
+        self.values: list[Value] = []
+        self.complete: dict[int, Value] = {}
+        self.waiting: dict[int, list[Value]] = defaultdict(list)
+
+    def follow(self, when: int, sender: int, receiver: int, adds: int) -> None:
+        sent = self.complete.get(sender) or self._summed(sender, bool(adds))
+        if sent.round >= when:
+            raise self._fault(sender, "sends {} before it has arrived")
+        if sender == receiver or receiver in self.complete:
+            raise self._fault(receiver, "gets {} twice")
+        sent.last_use = when
+        arrived = self._made(Value(self.chunk, receiver, sent.terms, when, sent))
+        if not arrived.is_complete:
+            self.waiting[receiver].append(arrived)
+
+    def finish(self, wanters: Sequence[int]) -> None:
+        for rank in wanters:
+            value = self.complete.get(rank) or self._summed(
+                rank, rank in self.own_terms and self._lacks_own(rank)
+            )
+            if not value.is_complete:
+                raise self._fault(rank, f"is missing term {min(self.all_terms - value.terms)} of {{}}")
+            value.is_result = True
+        for rank in (rank for rank, unused in self.waiting.items() if unused):
+            raise self._fault(rank, "is sent terms of {} that go nowhere")
+
+    def _lacks_own(self, rank: int) -> bool:
+        return not any(self.own_terms[rank] in value.terms for value in self.waiting[rank])
+
+    def _summed(self, rank: int, adds: bool) -> Value:
+        if adds and rank not in self.own_terms:
+            raise self._fault(rank, "adds a term of {}, but holds none")
+        inputs = self.waiting.pop(rank, [])
+        if adds:
+            inputs.append(self._made(Value(self.chunk, rank, frozenset([self.own_terms[rank]]))))
+        if len(inputs) < 2:
+            if not inputs:
+                raise self._fault(rank, "lacks {}")
+            return inputs[0]
+        terms = frozenset().union(*(value.terms for value in inputs))
+        if len(terms) < sum(len(value.terms) for value in inputs):
+            raise self._fault(rank, "has a term of {} counted twice")
+        ready = max(value.round for value in inputs)
+        for value in inputs:
+            value.last_use = ready
+        return self._made(
+            Value(self.chunk, rank, terms, ready, inputs=sorted(inputs, key=lambda value: min(value.terms)))
+        )
+
+    def _made(self, value: Value) -> Value:
+        value.is_complete, value.last_use = len(value.terms) == len(self.all_terms), value.round
+        if value.is_complete:
+            self.complete[value.rank] = value
+        self.values.append(value)
+        return value
+
+    def _fault(self, rank: int, what: str) -> WrongPlanError:
+        start, shape = self.chunks.start[self.chunk], self.chunks.shape[self.chunk]
+        box = f"[{', '.join(f'{at}:{at + size}' for at, size in zip(start, shape))}]"
+        return WrongPlanError(f"rank {rank} {what.format(box)}", rank=rank)

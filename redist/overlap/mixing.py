@@ -1,0 +1,77 @@
+"""OR-Tools' choice: how much of each cell takes each route, and in which round it sets out."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from redist.overlap.routes import Cell, Network, Route
+from redist.solve.linear import LinearProgram
+
+
+class Share(NamedTuple):
+    route: Route
+    start: int
+    fraction: float
+
+
+def steady_mix(routes: Sequence[Route], cells: Sequence[Cell], network: Network, floor: float) -> list[Share]:
+    """The mix that leaves the busiest link least busy, as if all hops were made at once."""
+    return _solved([(route, 0) for route in routes], cells, network, floor, None, staged=False)
+
+
+def timed_mix(
+    routes: Sequence[Route],
+    cells: Sequence[Cell],
+    network: Network,
+    floor: float,
+    rounds: int,
+    room: float | None,
+) -> list[Share]:
+    """The mix with the least sum, over the rounds, of the busiest link's time; none if nothing fits.
+
+    The first and last rounds come out short, as some levels must idle in them.
+    `room` is a share of all the bytes.
+    """
+    options = [(route, start) for route in routes for start in range(rounds - route.stages + 1)]
+    return _solved(options, cells, network, floor, room, staged=True)
+
+
+def _solved(
+    options: Sequence[tuple[Route, int]],
+    cells: Sequence[Cell],
+    network: Network,
+    floor: float,
+    room: float | None,
+    *,
+    staged: bool,
+) -> list[Share]:
+    """Time counts in units of `floor`, so that the solver's numbers are near 1."""
+    program, links, seconds = LinearProgram(), network.links.tolist(), (network.seconds / floor).tolist()
+    for route, start in options:
+        share, column = cells[route.cell].share, defaultdict[object, float](float)
+        for stage, sender, receiver, _, is_kept in route.hops:
+            when = (start + stage) * staged
+            for side in links:
+                column["link", when, side[sender][receiver]] += share * seconds[sender][receiver]
+            if room:  # its two messages; and a kept chunk, with the sum made of it, until it goes on
+                column["room", when, sender] += share / room
+                column["room", when, receiver] += share * (1 + 2 * is_kept) / room
+                column["room", when + 1, receiver] += share * is_kept / room
+        # Of equally quick mixes, the one that sends least is best.
+        sent = sum(time for (kind, *_), time in column.items() if kind == "link")  # type: ignore[misc]
+        program.add_variable(column | {("cell", route.cell): 1.0}, cost=0.02 * sent / network.size)
+    busiest = defaultdict[int, dict[object, float]](dict)
+    for row in program.rows:
+        kind, *key = row  # type: ignore[misc]
+        if kind == "link":
+            busiest[key[0]][row] = -1.0
+    for column_ in busiest.values():
+        program.add_variable(column_, cost=1.0)
+    bounds = {"cell": (1.0, 1.0), "link": (-np.inf, 0.0), "room": (-np.inf, 1.0)}
+    served = {route.cell for route, _ in options}
+    fractions = program.minimise(lambda row: bounds[row[0]]) if len(served) == len(cells) else None
+    return [Share(*option, fraction) for option, fraction in zip(options, fractions or ()) if fraction > 1e-6]

@@ -1,0 +1,127 @@
+"""Candidate routes for each cell: trees along which its terms meet, and then reach all that want it.
+
+Links have prices, which rise steeply with their load. Each cell in turn takes a cheap tree and loads its
+links a little, many times over. Later trees so avoid what earlier ones use, and go round it through
+ranks whose links are free.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from redist.cost import Cluster
+from redist.cost.traffic import level_between
+from redist.infer import tuning
+
+
+class Cell(NamedTuple):
+    """A box with its share of all the bytes. Ranks count from 0; `holders` has a row for each term."""
+
+    holders: np.ndarray
+    wanters: np.ndarray
+    share: float
+
+
+class Hop(NamedTuple):
+    stage: int
+    sender: int
+    receiver: int
+    adds: bool
+    is_kept: bool  # the receiver must hold it apart from its tile, to add it or pass it on
+
+
+class Route(NamedTuple):
+    cell: int
+    hops: tuple[Hop, ...]
+
+    @property
+    def stages(self) -> int:
+        return 1 + max([hop.stage for hop in self.hops])
+
+
+class Network:
+    """Each rank has a link out and a link in on each level. a -> b loads the two `links[:, a, b]`."""
+
+    def __init__(self, ranks: np.ndarray, cluster: Cluster) -> None:
+        self.size, level = len(ranks), level_between(ranks[:, None], ranks, cluster.domains)
+        levels, number = len(cluster.levels), np.arange(len(ranks))
+        self.count = 2 * len(ranks) * levels
+        self.links = np.stack([2 * (number[:, None] * levels + level), 2 * (number * levels + level) + 1])
+        self.seconds = 1 / np.array(cluster.limits.bandwidths)[level]  # for a byte
+
+
+def candidate_routes(cells: Sequence[Cell], network: Network, floor: float) -> list[Route]:
+    """`floor` is about the least time for a byte of all the cells together."""
+    ends = sum(len(cell.holders) + len(cell.wanters) for cell in cells)
+    passes = int(np.clip(tuning.ROUTE_WORK // ends, *tuning.ROUTE_PASSES))
+    load, found = np.zeros(network.count), {}
+    for number, reluctance in zip(range(passes), itertools.cycle(tuning.HOP_RELUCTANCES)):
+        for at, cell in enumerate(cells):
+            prices = np.exp(tuning.PRICE_RISE * passes * (load - load.max()) / floor)
+            cost = (prices[network.links].sum(0) + 1e-3 * prices.mean()) * network.seconds
+            hops = _route(cell, cost, reluctance * prices.mean() * network.seconds.min(), number + at)
+            found[Route(at, hops)] = None
+            sender, receiver = np.array([hop[1:3] for hop in hops]).T
+            for links in network.links[:, sender, receiver]:
+                np.add.at(load, links, network.seconds[sender, receiver] * cell.share / passes)
+    return list(found)
+
+
+def _route(cell: Cell, cost: np.ndarray, delay: float, turn: int) -> tuple[Hop, ...]:
+    wanted, hops, first = set(cell.wanters.tolist()), list[Hop](), 0
+    roots = cell.holders[0]
+    if len(cell.holders) > 1:
+        # The terms meet at the wanter whose links are cheapest, along a tree that is grown backwards.
+        choices = np.roll(cell.wanters, -turn)
+        roots = choices[[np.argmin((cost.sum(0) + cost.sum(1))[choices].round(18))]]
+        edges, adding = _tree(cost.T, roots, cell.holders, delay)
+        while roots[0] not in adding and sum(parent == roots[0] for _, parent, _ in edges) == 1:
+            # The sum is complete a hop earlier, so it spreads from there.
+            roots, edges = np.array([edges[0][2]]), [(depth - 1, a, b) for depth, a, b in edges[1:]]
+        first = max([depth for depth, *_ in edges])
+        hops = [Hop(first - depth, child, parent, child in adding, True) for depth, parent, child in edges]
+    else:
+        adding = set(roots.tolist())
+    edges, _ = _tree(cost, roots, cell.wanters[:, None], delay)
+    hops += [
+        Hop(first + depth - 1, a, b, depth == 1 and a in adding, b not in wanted) for depth, a, b in edges
+    ]
+    return tuple(sorted(hops))
+
+
+def _tree(
+    cost: np.ndarray, roots: np.ndarray, goals: np.ndarray, delay: float
+) -> tuple[list[tuple[int, int, int]], set[int]]:
+    """A cheap tree from any of the roots to one rank of each row of goals, with `delay` for each level down.
+
+    Returns its (depth, parent, child) edges, and the ranks that met a goal. As in Prim's method, the
+    nearest goal joins next, here by way of up to two relays.
+    """
+    size = len(cost)
+    depth, everyone = np.full(size, np.inf), np.arange(size)
+    depth[roots], edges, met = 0, [], set()
+    cost = cost + delay
+    while len(goals):
+        inside = depth < np.inf
+        distance, parents = np.where(inside, np.minimum(depth, size) * delay, np.inf), []
+        reach = [np.where(inside, 0, np.inf)]
+        for _ in range(1 + tuning.MOST_RELAYS):
+            ways = distance[:, None] + cost
+            parents.append(ways.argmin(0))
+            distance = np.where(inside, np.inf, ways[parents[-1], everyone])
+            reach.append(distance)
+        table = np.array(reach)[:, goals]
+        length, goal, copy = np.unravel_index(table.argmin(), table.shape)
+        path = [int(goals[goal, copy])]
+        for parent in parents[:length][::-1]:
+            path.append(int(parent[path[-1]]))
+        for a, b in itertools.pairwise(path[::-1]):
+            depth[b] = depth[a] + 1
+            edges.append((int(depth[b]), a, b))
+        met.add(path[0])
+        goals = np.delete(goals, goal, 0)
+    return edges, met
