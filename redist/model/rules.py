@@ -14,10 +14,16 @@ from redist.errors import RedistError, check_keys, located, shown
 from redist.layout import Layout, Mesh
 from redist.layout.notation import parse_layout, parse_mesh
 from redist.model.mapping import resolve
+from redist.model.mapping_rules import read_rules
 from redist.model.models import MappedModel, Side, TiedTensors, mapped_model, packed
 from redist.model.patterns import first_matches
 from redist.model.pieces import Tensor
+from redist.model.recipes.architectures import shipped
+from redist.model.recipes.ranks import recipe_model, whole_tensors
+from redist.model.recipes.recipes import Recipe, framework_of, recipe
+from redist.model.recipes.usual import side_on_mesh, usual_tensors
 from redist.model.shapes import Shapes, flattened, shapes_of, tied_names
+from redist.model.sides import Assembly
 
 Model = Any  # TiedTensors, which is a dict, or a MappedModel
 _SIDES = ("source", "target")
@@ -30,6 +36,7 @@ def describe_model(
     target: Mapping[str, Any],
     dtype: Any = None,
     rules: Any = None,
+    recipe: Any = None,
 ) -> Model:
     """What `plan_model` takes: without a mapping, `{name: (source, target, dtype)}`.
 
@@ -38,23 +45,40 @@ def describe_model(
     may have "tensors" of its own. Its mesh is one for all tensors, or `{pattern: mesh}`.
 
     `rules` map the source's tensors to the target's, and a "dtype" in the target casts the floats.
+    A `recipe` has its own rules and tensors, and of vLLM's or Megatron's side it needs only the mesh.
     """
-    record = {"tensors": tensors, "source": source, "target": target, "dtype": dtype, "rules": rules}
-    return _described(record, Path())
+    record = {"tensors": tensors, "source": source, "target": target, "dtype": dtype}
+    return _described(record | {"rules": rules, "recipe": recipe}, Path())
 
 
 def read_model(path: str | os.PathLike[str]) -> Model:
     """`describe_model`, with its arguments from a TOML file, or a JSON file if it is named so."""
+    return read_model_with(path, {})
+
+
+def read_model_with(path: str | os.PathLike[str], given: Mapping[str, Any]) -> Model:
+    """The `given` keys take the place of the file's."""
+    record = _record(path)
+    with located(str(path)):
+        check_keys(record, _SIDES, ("tensors", "dtype", "rules", "recipe", "about"))
+        return _described({**record, **given}, Path(path).parent)
+
+
+def read_rules_file(path: str | os.PathLike[str]) -> Any:
+    record = _record(path)
+    with located(str(path)):
+        check_keys(record, ("rules",), ("about",))
+        read_rules(record["rules"])
+    return record["rules"]
+
+
+def _record(path: str | os.PathLike[str]) -> Any:
     if Path(path).suffix.lower() == ".json":
         records = [record for _, record in read_records(path)]
-        record: Any = records[0] if len(records) == 1 else records
-    else:
-        text = read_text(path)
-        with located(str(path)):
-            record = parse_toml(text)
+        return records[0] if len(records) == 1 else records
+    text = read_text(path)
     with located(str(path)):
-        check_keys(record, _SIDES, ("tensors", "dtype", "rules", "about"))
-        return _described(record, Path(path).parent)
+        return parse_toml(text)
 
 
 def _described(record: Mapping[str, Any], folder: Path) -> Model:
@@ -68,6 +92,10 @@ def _described(record: Mapping[str, Any], folder: Path) -> Model:
         own = None if table is record["target"] and "dtype" in table else default
         return {name: (shape, dtype or own) for name, (shape, dtype) in found.items()}
 
+    if record.get("recipe") is not None:
+        if record.get("rules") is not None:
+            raise RedistError("give rules or a recipe, not both")
+        return _by_recipe(_recipe(record["recipe"], folder), record, shapes_in(record), default)
     for side in _SIDES:
         with located(side):
             check_keys(record[side], ("layouts",), ("mesh", "tensors", *["dtype"] * (side == "target")))
@@ -94,6 +122,44 @@ def _described(record: Mapping[str, Any], folder: Path) -> Model:
     model = TiedTensors({name: (before[name], after[name], str(dtype)) for name, (_, dtype) in had.items()})
     model._ties = ties
     return model
+
+
+def _recipe(given: Any, folder: Path) -> Recipe:
+    """A recipe, or a table of its arguments, whose paths are relative to `folder`."""
+    if isinstance(given, Recipe):
+        return given
+    with located("recipe"):
+        check_keys(given, ("name", "config"), ("dtype", "source", "expert_parallel", "architecture"))
+        paths = {
+            key: folder / os.path.expanduser(text)
+            for key, text in given.items()
+            if key in ("config", "architecture") and isinstance(text, str) and text not in shipped()
+        }
+        return recipe(**{**given, **paths})
+
+
+def _by_recipe(chosen: Recipe, record: Mapping[str, Any], given: Shapes, dtype: str | None) -> MappedModel:
+    """Hugging Face's side has layouts, as in any model; vLLM and Megatron cut their tensors themselves."""
+    sides, sources = [], dict[str, Tensor]()
+    for role in _SIDES:
+        table, own_dtype = record[role], dtype if role == "source" else None
+        with located(role):
+            if framework_of(chosen, role).name == "hf":
+                check_keys(table, ("layouts",), ("mesh",))
+                shapes: Shapes = (role == "source" and given) or dict(
+                    usual_tensors(chosen, role, own_dtype, sources)
+                )
+                _check_dtypes(shapes)
+                sides.append(Assembly(dict(_side(_layouts(table, shapes), shapes)), {}))
+            else:
+                check_keys(table, ("mesh",))
+                if role == "source" and given:
+                    raise RedistError("the config gives Megatron's tensors; leave 'tensors' out")
+                sides.append(
+                    side_on_mesh(chosen, role, _mesh("mesh", table["mesh"]) or Mesh({}), own_dtype, sources)
+                )
+        sources = whole_tensors(sides[0])
+    return recipe_model(chosen, *sides)
 
 
 def _mapped(

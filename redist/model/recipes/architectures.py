@@ -1,0 +1,147 @@
+"""Reads an architecture's data file, and sizes its weights from a config."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from importlib import resources
+from typing import Any, NamedTuple
+
+from redist.base.dtypes import dtype_name
+from redist.base.files import parse_toml, read_text
+from redist.errors import RedistError, check_keys, listed, located, one_of, shown
+from redist.model.patterns import spelled_out
+from redist.model.recipes.formulas import Formulas
+from redist.program import Shape
+
+LAYERS = {"hf": "model.layers.", "hf_stacked": "model.layers.", "vllm": "model.layers."}
+LAYERS["megatron"] = "decoder.layers."
+MAX_LAYERS, MAX_EXPERTS, MAX_TENSORS = 2**12, 2**14, 2**20
+_CUTS = {"rows": 0, "columns": 1, "vocabulary": 0}
+_KEYS = ("shape", "when", "cut", "heads", "bias", "tied", "dtype", "quantised", *LAYERS)
+
+
+class Weight(NamedTuple):
+    """One of Hugging Face's tensors, in every layer and expert that has it.
+
+    `names` has each framework's spellings, the usual one first, with `*` for the layer and `#` for the
+    expert. Weights that share a name are fused there, and experts whose name lacks a `#` are stacked.
+    """
+
+    names: Mapping[str, tuple[str, ...]]
+    shape: Shape
+    layers: tuple[int, ...]  # (0,) for a weight outside the layers
+    experts: int  # 0 for a weight that is no expert's
+    cut: int | None
+    heads: int | None
+    is_vocabulary: bool
+    is_tied: bool  # to the first vocabulary weight
+    is_quantisable: bool
+    dtype: str | None  # where it is not the model's
+
+    @property
+    def name(self) -> str:
+        return self.names["hf"][0]
+
+
+class Architecture(NamedTuple):
+    weights: tuple[Weight, ...]
+    layers: int
+    attention: str  # the module of a layer in which vLLM keeps its attention scales
+
+
+def shipped() -> list[str]:
+    files = resources.files(__package__).iterdir()
+    return sorted(file.name.removesuffix(".toml") for file in files if file.name.endswith(".toml"))
+
+
+def read_architecture(given: Any, config: Mapping[str, Any]) -> Architecture:
+    """`given` is a shipped architecture's name or a TOML file, or None for the config's `model_type`."""
+    if given is None and (given := config.get("model_type")) not in shipped():
+        raise RedistError(
+            f"there is no recipe for the model_type {shown(given)}, only for {', '.join(shipped())}. "
+            'Write a TOML file that says extends = "llama" and lists the tensors that differ, as in '
+            'docs/weight-sync.md under "A new architecture", and pass its path as architecture='
+        )
+    if not isinstance(given, str | os.PathLike):
+        raise RedistError(f"architecture must be a name or the path of a TOML file, not {shown(given)}")
+    with located(str(given)):
+        tables = _tables(given)
+        formulas = Formulas(tables["sizes"], config)
+        layers = formulas.size("num_hidden_layers", MAX_LAYERS)
+        weights = [
+            weight
+            for section, numbers in (("model", None), ("layer", range(layers)))
+            for entry in tables[section]
+            for weight in _weights(entry, numbers, formulas)
+        ]
+        if sum(len(weight.layers) * (weight.experts or 1) for weight in weights) > MAX_TENSORS:
+            raise RedistError(f"the model would have more than the limit of {MAX_TENSORS:,} tensors")
+    return Architecture(tuple(weights), layers, str(tables["vllm"].get("attention", "self_attn.attn")))
+
+
+def _tables(given: str | os.PathLike[str]) -> dict[str, Any]:
+    """A file's tables on top of those that it extends. An entry replaces those of its `hf` names."""
+    is_shipped = given in shipped()
+    text = (
+        (resources.files(__package__) / f"{given}.toml").read_text("utf-8")
+        if is_shipped
+        else read_text(given)
+    )
+    own = parse_toml(text)
+    check_keys(own, (), ("extends", "sizes", "vllm", "model", "layer"))
+    tables: dict[str, Any] = {"sizes": {}, "vllm": {}, "model": [], "layer": []}
+    if "extends" in own:
+        tables = _tables(one_of("architecture", own["extends"], shipped()))
+    for key in ("sizes", "vllm"):
+        if not isinstance(own.get(key, {}), Mapping):
+            raise RedistError(f"{key} must be a table, not {shown(own[key])}")
+        tables[key] |= own.get(key, {})
+    for section in ("model", "layer"):
+        entries = listed(f"[[{section}]]", own.get(section, ()))
+        for entry in entries:
+            check_keys(entry, ("hf",), _KEYS)
+        replaced = {name for entry in entries for name in spelled_out(entry["hf"])}
+        kept = [entry for entry in tables[section] if replaced.isdisjoint(spelled_out(entry["hf"]))]
+        tables[section] = [*kept, *entries]
+    return tables
+
+
+def _weights(entry: Mapping[str, Any], numbers: range | None, formulas: Formulas) -> Iterator[Weight]:
+    """An entry's weight and its bias, as far as the model has them."""
+    with located(entry["hf"]):
+        layers = tuple(n for n in numbers or [0] if formulas.value(entry.get("when", True), n))
+        if not layers:
+            return
+        check_keys(entry, ("shape",), _KEYS)
+        shape = tuple(map(formulas.size, listed("shape", entry["shape"])))
+        cut = _CUTS[one_of("cut", entry["cut"], _CUTS)] if "cut" in entry else None
+        heads = formulas.size(entry["heads"]) if "heads" in entry else None
+        if len(shape) <= (cut or 0) or (heads and shape[0] % heads):
+            raise RedistError(f"the shape {list(shape)} does not suit the cut or the heads")
+        names = {}
+        for framework, prefix in LAYERS.items():
+            texts = entry.get(framework, entry["hf"] if framework == "vllm" else [])
+            spellings = [
+                name for text in (texts if isinstance(texts, list) else [texts]) for name in spelled_out(text)
+            ]
+            if any("*" in name or name.count("#") > ("#" in entry["hf"]) for name in spellings):
+                raise RedistError("a name may have no *, and only an expert's may have one #")
+            names[framework] = tuple(f"{prefix}*.{name}" if numbers else name for name in spellings)
+        weight = Weight(
+            names,
+            shape,
+            layers,
+            formulas.size("experts", MAX_EXPERTS) if "#" in entry["hf"] else 0,
+            cut,
+            heads,
+            is_vocabulary=entry.get("cut") == "vocabulary",
+            is_tied=bool(formulas.value(entry.get("tied"))),
+            is_quantisable=bool(numbers and len(shape) == 2 and formulas.value(entry.get("quantised", True))),
+            dtype=dtype_name(entry["dtype"]) if "dtype" in entry else None,
+        )
+        has_bias = formulas.value(entry.get("bias"))
+    yield weight
+    if has_bias:
+        names = {key: tuple("bias".join(n.rsplit("weight", 1)) for n in own) for key, own in names.items()}
+        yield weight._replace(names=names, shape=shape[:1], cut=0 if cut == 0 else None, is_quantisable=False)

@@ -1,0 +1,143 @@
+"""The tensors that Hugging Face, vLLM and Megatron-Core make of an architecture's weights."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from redist.errors import RedistError
+from redist.model.mapping import grid_shape
+from redist.model.recipes.architectures import LAYERS, Architecture, Weight
+from redist.program import Shape
+
+FRAMEWORKS = ("vllm", "megatron", "hf")
+SCALES = "_scale_inv"  # after a quantised tensor's name
+VLLM_VOCABULARY_MULTIPLE = 64
+# What a state dict has beside the weights. A sync leaves it as it is.
+_NO_WEIGHT = re.compile(
+    r".*(\._?(q|k|v|prob)_scale|\._expert_map|\.expert_mask|\.cos_sin_cache|\.inv_freq|_extra_state[0-9]*)"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Fused:
+    """A framework's tensor, in every layer that has it: its `parts`, joined by their rows."""
+
+    framework: str
+    spellings: tuple[str, ...]
+    parts: tuple[Weight, ...]
+    scales_of: Fused | None = None
+
+    @property
+    def name(self) -> str:
+        return self.spellings[0]
+
+    @property
+    def first(self) -> Weight:
+        return self.parts[0]
+
+    @cached_property
+    def is_stacked(self) -> bool:
+        return bool(self.first.experts) and "#" not in self.name
+
+    @cached_property
+    def groups(self) -> int:
+        """Megatron's QKV has, for each KV head in turn, that head's queries, its key and its value."""
+        is_interleaved = self.framework == "megatron" and len(self.parts) > 1
+        return min(part.heads or 1 for part in self.parts) if is_interleaved else 1
+
+    @cached_property
+    def shape(self) -> Shape:
+        rows = sum(part.shape[0] for part in self.parts)
+        if self.first.is_vocabulary and self.framework == "vllm":
+            rows += -rows % VLLM_VOCABULARY_MULTIPLE
+        return (*[self.first.experts] * self.is_stacked, rows, *self.first.shape[1:])
+
+    def fits(self, shape: Shape) -> bool:
+        """Megatron pads its vocabulary as the user likes."""
+        if self.first.is_vocabulary and self.framework == "megatron" and shape:
+            return shape[0] >= self.shape[0] and shape[1:] == self.shape[1:]
+        return shape == self.shape
+
+    def instances(self) -> Iterator[Instance]:
+        experts = range(self.first.experts) if "#" in self.name else [0]
+        return (Instance(self, layer, expert) for layer in self.first.layers for expert in experts)
+
+
+class Instance(NamedTuple):
+    """One tensor of a model."""
+
+    fused: Fused
+    layer: int
+    expert: int
+    spelling: int = 0
+
+    def spelled(self, spelling: int = 0) -> str:
+        return self.fused.spellings[spelling].replace("*", str(self.layer)).replace("#", str(self.expert))
+
+
+class Framework:
+    """`tensors` are those that it saves. It knows more names: stacked experts, and the scales of blocks.
+
+    `tied` has the embedding, and then whatever the config says is the same tensor.
+    """
+
+    def __init__(self, name: str, architecture: Architecture, block: Shape) -> None:
+        self.name, self.layers, self.block = name, architecture.layers, block
+        self.tensors = list(_fused(name, architecture))
+        vocabularies = [fused for fused in self.tensors if fused.first.is_vocabulary]
+        self.tied = vocabularies[:1] + [fused for fused in vocabularies[1:] if fused.first.is_tied]
+        known = self.tensors + list(_fused("hf_stacked", architecture) if name == "hf" else ())
+        quantisable = [fused for fused in known if fused.first.is_quantisable and name != "megatron"]
+        self.scales = {fused: _scales(fused, block) for fused in quantisable}
+        self._layer = re.compile(f"({re.escape(LAYERS[name])})(0|[1-9][0-9]{{0,8}})(\\..*)")
+        self._known = {
+            text.replace("#", str(expert)): (fused, frozenset(fused.first.layers), expert, spelling)
+            for fused in (*known, *self.scales.values())
+            for spelling, text in enumerate(fused.spellings)
+            for expert in range(fused.first.experts if "#" in text else 1)
+        }
+
+    def find(self, name: str) -> Instance | None:
+        match = self._layer.fullmatch(name)
+        key, layer = (f"{match[1]}*{match[3]}", int(match[2])) if match else (name.replace("*", ""), 0)
+        if key not in self._known:
+            return None
+        fused, layers, expert, spelling = self._known[key]
+        return Instance(fused, layer, expert, spelling) if layer in layers else None
+
+
+def is_no_weight(name: str) -> bool:
+    return bool(_NO_WEIGHT.fullmatch(name))
+
+
+def _fused(framework: str, architecture: Architecture) -> Iterator[Fused]:
+    by_name = defaultdict(list)
+    for weight in architecture.weights:
+        if spellings := weight.names[framework]:
+            by_name[spellings[0]].append(weight)
+    for name, parts in by_name.items():
+        forms = {(part.shape[1:], part.layers, part.experts, part.cut) for part in parts}
+        if len(parts) > 1 and (len(forms) > 1 or framework == "hf"):
+            raise RedistError(
+                f"the weights that are called {name!r} cannot be fused; correct the architecture"
+            )
+        yield Fused(framework, parts[0].names[framework], tuple(parts))
+
+
+def _scales(fused: Fused, block: Shape) -> Fused:
+    """Scales are fused, cut and copied as their weight is."""
+    parts = tuple(
+        part._replace(
+            names={key: tuple(name + SCALES for name in own) for key, own in part.names.items()},
+            shape=grid_shape(part.shape, block),
+            is_quantisable=False,
+            dtype="float32",
+        )
+        for part in fused.parts
+    )
+    return Fused(fused.framework, tuple(name + SCALES for name in fused.spellings), parts, fused)

@@ -1,0 +1,149 @@
+"""What a framework's ranks usually hold, for plans and files that are made without the framework."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+from redist.base.dtypes import ITEMSIZE, KIND
+from redist.errors import RedistError, located, whole_number
+from redist.layout import Layout, Mesh
+from redist.model.pieces import Tensor
+from redist.model.recipes.cuts import Place, cut_tensor
+from redist.model.recipes.frameworks import Framework, Fused, Instance
+from redist.model.recipes.ranks import Party, assembled, whole_tensors
+from redist.model.recipes.recipes import Quantised, Recipe, framework_of
+from redist.model.recipes.tables import recipe_rules
+from redist.model.sides import Assembly, Held
+
+_ATTENTION_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
+
+
+class RankFiles(NamedTuple):
+    """`names` has, for each rank, the target under each name of its file. All also have the `constants`."""
+
+    rules: list[dict[str, Any]]
+    targets: dict[str, Tensor]
+    layouts: dict[str, Layout]
+    names: list[dict[str, str]]
+    constants: dict[str, float]
+
+
+def rank_files(recipe: Recipe, sources: Mapping[str, Tensor], tp: int) -> RankFiles:
+    """What each of `tp` ranks saves of the model whose whole tensors are `sources`."""
+    framework, mesh = recipe._target, Mesh({"tp": whole_number("tp", tp, 1)})
+    parties = _parties(recipe, "target", mesh, _usual_dtype(recipe, "target", sources))
+    side, names = assembled(recipe, parties, "target")
+    targets, constants = whole_tensors(side), dict[str, float]()
+    if framework.name == "vllm":
+        names = [_sharded_state(framework, own) for own in names]
+        for layer, scale in itertools.product(range(framework.layers), _ATTENTION_SCALES):
+            attention = f"model.layers.{layer}.{recipe._architecture.attention}"
+            # FP8 adds parameters, in which -1 says that the checkpoint has no such scale.
+            constants |= {f"{attention}._{scale}": 1.0} | (
+                {f"{attention}.{scale}": -1.0} if recipe._quantised else {}
+            )
+    layouts = {name: layout for name, (layout, _) in side.tensors.items()}
+    return RankFiles(recipe_rules(recipe, sources, targets)[0], targets, layouts, names, constants)
+
+
+def side_on_mesh(
+    recipe: Recipe, role: str, mesh: Mesh, dtype: str | None, sources: Mapping[str, Tensor]
+) -> Assembly:
+    """The axes `tp`, `pp` and `ep` are what the framework means by them, and the others make copies."""
+    return assembled(
+        recipe, _parties(recipe, role, mesh, dtype or _usual_dtype(recipe, role, sources)), role
+    )[0]
+
+
+def usual_tensors(
+    recipe: Recipe, role: str, dtype: str | None, sources: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """A side's whole tensors."""
+    held = _held(recipe, role, Place(), 1, dtype or _usual_dtype(recipe, role, sources))
+    return {name: Tensor(shape, dtype) for name, (shape, dtype, *_) in held.items()}
+
+
+def _parties(recipe: Recipe, role: str, mesh: Mesh, dtype: str) -> list[Party]:
+    sizes, ranks = mesh.axes, defaultdict[Place, dict[int, int]](dict)
+    for rank, index in zip(mesh.ranks, itertools.product(*map(range, mesh.sizes))):
+        at = dict(zip(mesh.names, index))
+        place = Place(at.get("tp", 0), sizes.get("tp", 1), at.get("pp", 0))
+        if "ep" in at and recipe._whole_experts:  # both axes deal out experts
+            place = place._replace(
+                ep_rank=at["ep"] * place.tp_size + place.tp_rank, ep_size=sizes["ep"] * place.tp_size
+            )
+        elif "ep" in at:
+            place = place._replace(ep_rank=at["ep"], ep_size=sizes["ep"])
+        ranks[place][rank] = rank
+    return [Party(_held(recipe, role, p, sizes.get("pp", 1), dtype), p, own) for p, own in ranks.items()]
+
+
+def _usual_dtype(recipe: Recipe, role: str, sources: Mapping[str, Tensor]) -> str:
+    """Of the tensors that are not quantised: the recipe's for its target, or else the source's commonest."""
+    if role == "target" and recipe._dtype:
+        return recipe._dtype
+    floats = Counter(
+        dtype
+        for name, (_, dtype) in sources.items()
+        if KIND.get(dtype) == "float" and ITEMSIZE[dtype] > 1 and name.endswith("weight")
+    )
+    dtype = floats.most_common(1)[0][0] if floats else recipe._saved_dtype
+    return "bfloat16" if role == "target" and recipe._quantised and ITEMSIZE[dtype] > 2 else dtype
+
+
+def _held(recipe: Recipe, role: str, place: Place, stages: int, dtype: str) -> dict[str, Held]:
+    framework, held = framework_of(recipe, role), {}
+    is_megatron = framework.name == "megatron"
+    first, last = (framework.layers * stage // stages for stage in (place.pp_rank, place.pp_rank + 1))
+    deals_experts = is_megatron and (recipe._whole_experts or place.ep_size)
+
+    @cache
+    def shard(fused: Fused, dtype: str) -> Held:
+        with located(next(fused.instances()).spelled()):
+            form, position = cut_tensor(framework, fused, place, None, whole_experts=recipe._whole_experts)
+        return Held(form.local_shape(position), dtype)
+
+    for fused in framework.tensors:
+        experts = fused.first.experts
+        if deals_experts and experts % place.ep[1]:
+            raise RedistError(f"Megatron cannot deal {experts} experts out to {place.ep[1]} ranks")
+        for instance in fused.instances():
+            if "*" not in fused.name:
+                is_here = place.pp_rank == (0 if fused in framework.tied[:1] else stages - 1)
+                if not is_here or (fused in framework.tied[1:] and stages == 1 and framework.name != "vllm"):
+                    continue
+            elif not first <= instance.layer < last or (
+                deals_experts and instance.expert * place.ep[1] >= experts > 0
+            ):
+                continue
+            own = instance._replace(layer=instance.layer - first * is_megatron)
+            quantised = recipe._quantised if role == "target" and fused in framework.scales else None
+            if quantised and not _is_skipped(instance, quantised):
+                held[own.spelled()] = shard(fused, quantised.dtype)
+                held[own._replace(fused=framework.scales[fused]).spelled()] = shard(
+                    framework.scales[fused], "float32"
+                )
+            else:
+                held[own.spelled()] = shard(fused, fused.first.dtype or dtype)
+    return held
+
+
+def _is_skipped(instance: Instance, quantised: Quantised) -> bool:
+    """The list names Hugging Face's modules, or the module that holds all of a layer's experts."""
+    module = instance.fused.first.name.replace("*", str(instance.layer)).removesuffix(".weight")
+    return not quantised.skipped.isdisjoint(
+        (module.replace("#", str(instance.expert)), module.partition(".#")[0])
+    )
+
+
+def _sharded_state(framework: Framework, names: Mapping[str, str]) -> dict[str, str]:
+    """Of all the names that one tensor has, vLLM saves and loads the one that sorts first."""
+    saved, tied = {}, [fused.name for fused in framework.tied]
+    for name in names.values():
+        if (instance := framework.find(name)) and (name not in tied or name == min(tied)):
+            saved[min(map(instance.spelled, range(len(instance.fused.spellings))))] = name
+    return saved
