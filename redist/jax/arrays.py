@@ -1,26 +1,27 @@
-"""Reshards JAX arrays: finds the source, plans, and wraps the plan in `shard_map`."""
+"""Reshards JAX arrays, through a linear primitive that JAX can differentiate, transpose and batch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, use_abstract_mesh
+from jax.extend import source_info_util
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from redist.errors import RedistError, located, shown
-from redist.jax.layouts import check_even, to_layout
-from redist.jax.program import tile_function
-from redist.planner import plan
-from redist.plans import Plan
+from redist.jax.moves import move_for, other_devices
 
 Sharding = NamedSharding | PartitionSpec
 
+source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)  # a source line is the caller's
+_reshard_p = Primitive("redist_reshard")
 
-@jax.tree_util.register_static
+
 @dataclass(frozen=True)
 class _Request:
     source: Any
@@ -30,78 +31,107 @@ class _Request:
 
 
 def reshard(
-    x: jax.Array,
-    target_sharding: Sharding,
-    source: Sharding | None = None,
+    x: Any,
+    target_sharding: Any,
+    source: Any = None,
     *,
     cluster: Any = "h100",
     memory_limit: int | str | None = "auto",
-) -> jax.Array:
-    """`x` under `target_sharding`, moved by redist's cheapest portable plan. Works under jit, grad and vmap.
+) -> Any:
+    """`x` under `target_sharding`, moved by redist's cheapest portable plan, under any JAX transformation.
 
+    `x` is an array or a pytree of them; for a pytree, either sharding may be one for all, or a prefix tree.
     `source` is the sharding of `x`, needed only where a tracer lacks it: on a mesh with Auto axes.
     Either may be a PartitionSpec on the other's mesh. `cluster` and `memory_limit` go to `redist.plan`.
     """
-    if not isinstance(x, jax.Array):
-        raise RedistError(f"x must be one jax.Array, not {shown(x)}; place it with jax.device_put first")
-    for name, given in (
-        ("target_sharding", target_sharding),
-        ("source", PartitionSpec() if source is None else source),
-    ):
-        if not isinstance(given, Sharding):
+    leaves, tree = jax.tree.flatten_with_path(x)
+    targets, sources = _for_each("target_sharding", target_sharding, x), _for_each("source", source, x)
+    results = []
+    for (path, leaf), target, own in zip(leaves, targets, sources):
+        with located(f"x{jax.tree_util.keystr(path)}"):
+            if not isinstance(leaf, jax.Array):
+                raise RedistError(
+                    f"expected a jax.Array, not {shown(leaf)}; place it with jax.device_put first"
+                )
+            results.append(_bind(_Request(own, target, cluster, memory_limit), leaf))
+    return jax.tree.unflatten(tree, results)
+
+
+def _for_each(name: str, prefix: Any, x: Any) -> list[Any]:
+    tree: Any
+    given, tree = jax.tree.flatten(prefix, is_leaf=lambda node: node is None)
+    try:
+        parts = tree.flatten_up_to(x)
+    except (ValueError, TypeError) as error:
+        raise RedistError(f"{name} must be one sharding, or a prefix of the tree x: {shown(error)}") from None
+    found = [sharding for sharding, part in zip(given, parts) for _ in jax.tree.leaves(part)]
+    for sharding in found:
+        if not isinstance(sharding, Sharding) and not (name == "source" and sharding is None):
             raise RedistError(
-                f"{name} must be a NamedSharding or a PartitionSpec, not {shown(given)}; "
+                f"{name} must be a NamedSharding or a PartitionSpec, not {shown(sharding)}; "
                 "redist.jax.to_sharding converts a Layout"
             )
-    if jax.sharding.get_abstract_mesh().manual_axes:
-        raise RedistError("reshard takes whole arrays; call it outside shard_map")
-    return _reshard(_Request(source, target_sharding, cluster, memory_limit), x)
+    return found
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _reshard(request: _Request, x: jax.Array) -> jax.Array:
-    return _move(_completed(request, x), x)
+def _bind(request: _Request, x: Any) -> Any:
+    meshes = (end.mesh for end in (request.source, request.target) if isinstance(end, NamedSharding))
+    mesh = next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
+    is_outermost = not jax.sharding.get_abstract_mesh().manual_axes
+    return _reshard_p.bind(x, request=request, devices=_claim(mesh) if mesh and is_outermost else None)
 
 
-def _forward(request: _Request, x: jax.Array) -> tuple[jax.Array, _Request]:
-    # Completed here and not in `reshard`, because under an eager `grad` only here is `x` a real array.
-    request = _completed(request, x)
-    return _reshard(request, x), request
+@lru_cache(maxsize=64)
+def _claim(mesh: Mesh) -> Any:
+    """A jaxpr that names a mesh's devices. `jit` looks for them in its arguments and in inner jaxprs."""
+    return jax.make_jaxpr(lambda: jax.device_put(0, NamedSharding(mesh, PartitionSpec())))()
 
 
-def _backward(_: _Request, request: _Request, cotangent: jax.Array) -> tuple[jax.Array]:
-    """Resharding leaves the value as it is, so its transpose is the cheapest plan for the way back."""
-    source, target = (end.update(spec=end.spec.to_ct_spec()) for end in (request.target, request.source))
-    return (_reshard(replace(request, source=source, target=target), cotangent),)
+def _completed(request: _Request, x: Any) -> _Request:
+    """The request with a NamedSharding at both ends, on meshes with devices if either has them.
 
-
-_reshard.defvjp(_forward, _backward)
-
-
-def _completed(request: _Request, x: jax.Array) -> _Request:
-    """The request with a NamedSharding at both ends, on meshes with devices if either has them."""
-    source, target, traced = request.source, request.target, isinstance(x, jax.core.Tracer)
-    own = jax.typeof(x).sharding if traced else x.sharding
+    `x` may be an abstract value. Under an eager `grad` or `vmap`, only the primitive's rules see the real
+    array, so each of them completes the request.
+    """
+    source, target = request.source, request.target
+    is_real = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    own = x.sharding if is_real or isinstance(x, jax.core.ShapedArray) else jax.typeof(x).sharding
     mesh = own.mesh if isinstance(own, NamedSharding) and not own.mesh.empty else None
-    if mesh and (not traced or (source is None and mesh.are_all_axes_explicit)):
+    if mesh and (is_real or (source is None and not mesh.auto_axes)):
         source = own
     if source is None:
         raise RedistError(
-            "a traced array does not know its sharding unless all its mesh's axes are Explicit; pass source="
-            if traced
-            else f"x is on no mesh, but has {shown(own)}; place it with jax.device_put first"
+            f"x is on no mesh, but has {shown(own)}; place it with jax.device_put first"
+            if is_real
+            else "a traced array does not know its sharding unless its mesh's axes are Explicit; pass source="
         )
-    mesh = next((end.mesh for end in (source, target) if isinstance(end, NamedSharding)), mesh)
-    if mesh is None:
+    if (context := jax.sharding.get_abstract_mesh()).manual_axes:
+        source, target = (_on_free_axes(end, context) for end in (source, target))
+    named = [end.mesh for end in (source, target) if isinstance(end, NamedSharding)]
+    if (mesh := next(iter(named), mesh or context)).empty:
         raise RedistError("neither end names a mesh; pass a NamedSharding for one of them")
     source, target = (
         end if isinstance(end, NamedSharding) else NamedSharding(mesh, end) for end in (source, target)
     )
     if source.mesh.size != target.mesh.size:
-        raise _other_devices()
+        raise other_devices()
     return replace(
         request, source=_with_devices(source, target.mesh), target=_with_devices(target, source.mesh)
     )
+
+
+def _on_free_axes(end: Sharding, context: AbstractMesh) -> NamedSharding:
+    """Inside a `shard_map`, an array is sharded only over the axes that are not manual."""
+    spec = end.spec if isinstance(end, NamedSharding) else end
+    if context.are_all_axes_manual:
+        raise RedistError(
+            "this shard_map leaves no axis free; reshard outside it, or give it fewer axis_names"
+        )
+    if isinstance(end, NamedSharding) and end.mesh.shape_tuple != context.shape_tuple:
+        raise RedistError("inside a shard_map, both shardings must be on its mesh")
+    for axis in {*jax.tree.leaves(spec.partitions), *spec.unreduced} & {*context.manual_axes}:
+        raise RedistError(f"the axis {axis!r} is manual in this shard_map; leave it out of {spec}")
+    return NamedSharding(context, spec)
 
 
 def _with_devices(sharding: NamedSharding, other: Mesh | AbstractMesh) -> NamedSharding:
@@ -113,95 +143,59 @@ def _with_devices(sharding: NamedSharding, other: Mesh | AbstractMesh) -> NamedS
     return sharding.update(mesh=Mesh(devices, mesh.axis_names, axis_types=mesh.axis_types))
 
 
-def _other_devices() -> RedistError:
-    return RedistError(
-        "the two meshes have different devices, which shard_map cannot join; use jax.device_put"
-    )
+def _move(request: _Request, x: Any) -> Any:
+    return move_for(x.shape, x.dtype, **vars(_completed(request, x)))
 
 
-def _move(request: _Request, x: jax.Array) -> jax.Array:
-    source, target = request.source, request.target
-    ends = []
-    for name, sharding in (("source", source), ("target", target)):
-        with located(name):
-            ends.append(to_layout(sharding, x.shape))
-            check_even(ends[-1])
-    before, after = (end.mesh.ranks for end in ends)
-    if set(before) != set(after):
-        raise _other_devices()
-    chosen = plan(
-        *ends, dtype=x.dtype, cluster=request.cluster, ops="portable", memory_limit=request.memory_limit
-    )
-    run, traced = _compiled(chosen, source, target), isinstance(x, jax.core.Tracer)
-    if before == after:
-        return _batchable(run, request)(x) if traced else run(x)
-    if traced:
-        raise RedistError(
-            "the two meshes list their devices in different orders, which one traced computation "
-            "cannot do; reshard outside jit"
-        )
-    with jax.core.eval_context(), jax.set_mesh(source.mesh):
-        shards = run(x).addressable_shards
-    with jax.core.eval_context(), jax.set_mesh(None):
-        tiles = [shard.data if x.ndim else shard.data[0] for shard in shards]
-    return jax.make_array_from_single_device_arrays(x.shape, target, tiles)
+def _result_type(x: Any, *, request: _Request, devices: Any) -> Any:
+    """A type holds only the Explicit axes of a sharding."""
+    target = _move(request, x).target
+    explicit = target.mesh.explicit_axes
+    entries = [
+        tuple(a for a in jax.tree.leaves(entry) if a in explicit) or None for entry in target.spec.partitions
+    ]
+    spec = target.spec.update(partitions=(*entries, *[None] * (x.ndim - len(entries))))
+    return x.update(sharding=NamedSharding(target.mesh.abstract_mesh, spec))
 
 
-def _batchable(run: Callable[[jax.Array], jax.Array], request: _Request) -> Callable[[jax.Array], jax.Array]:
-    """Under vmap, plan the batch as one array: JAX cannot batch collectives that list their groups."""
-
-    def run_batch(size: int, is_batched: Any, batch: jax.Array) -> tuple[jax.Array, bool]:
-        source, target = (
-            end.update(spec=end.spec.update(partitions=(None, *end.spec.partitions)))
-            for end in (request.source, request.target)
-        )
-        return _reshard(replace(request, source=source, target=target), batch), True
-
-    batchable = jax.custom_batching.custom_vmap(run)
-    batchable.def_vmap(run_batch)
-    return batchable
+def _jvp(primals: Any, tangents: Any, *, request: _Request, devices: Any) -> tuple[Any, Any]:
+    request = _completed(request, primals[0])
+    return _bind(request, primals[0]), _bind(request, ad.instantiate_zeros(tangents[0]))
 
 
-@lru_cache(maxsize=1024)
-def _compiled(chosen: Plan, source: NamedSharding, target: NamedSharding) -> Callable[[jax.Array], jax.Array]:
-    """The plan as a jitted function. If the devices change order, it returns the new tiles end to end."""
-    chosen.verify()
-    run = tile_function(chosen, source.mesh.axis_names)
-    if source.mesh == target.mesh:
-        return jax.jit(_per_tile(run, source, target.spec), out_shardings=target)
-    # One shard_map has one mesh. The tiles laid end to end are an array that any mesh can describe.
-    leave = _per_tile(lambda tile: jnp.atleast_1d(run(tile)), source, _end_to_end(source.mesh).spec)
-    if chosen.source.mesh.ranks != chosen.target.mesh.ranks:
-        return jax.jit(leave)
-    shape = chosen.target.local_shape(chosen.target.mesh.ranks[0])
-    enter = _per_tile(lambda tile: tile.reshape(shape), _end_to_end(target.mesh), target.spec)
-    explicit = target.mesh.abstract_mesh.update_axis_types(
-        dict.fromkeys(target.mesh.axis_names, AxisType.Explicit)
-    )
-
-    def across_meshes(x: jax.Array) -> jax.Array:
-        tiles = leave(x)
-        with use_abstract_mesh(explicit):
-            tiles = jax.reshard(tiles, _end_to_end(explicit))  # changes its type, and moves nothing
-        return enter(tiles)
-
-    return jax.jit(across_meshes, out_shardings=target)
+def _transpose(cotangent: Any, x: Any, *, request: _Request, devices: Any) -> list[Any]:
+    """Resharding leaves the value as it is, so its transpose is the cheapest plan for the way back."""
+    if isinstance(cotangent, ad.Zero):
+        return [None]
+    request = _completed(request, x.aval)
+    source, target = (end.update(spec=end.spec.to_ct_spec()) for end in (request.target, request.source))
+    return [_bind(replace(request, source=source, target=target), cotangent)]
 
 
-def _end_to_end(mesh: Mesh | AbstractMesh) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+def _batched(
+    batch: Any, values: Any, dims: Any, *, request: _Request, devices: Any
+) -> tuple[Any, int | None]:
+    """The batch is planned as one array, cut along its new dimension by the axes that `vmap` gives it."""
+    [x], [dim], axes = values, dims, batch.spmd_name or batch.explicit_mesh_axis
+
+    def widened(end: Sharding | None) -> Sharding | None:
+        if end is None or isinstance(end, NamedSharding):
+            return end and end.update(spec=widened(end.spec))
+        for axis in {*jax.tree.leaves(end.partitions)} & {*(axes or ())}:
+            raise RedistError(f"vmap cuts its batch along the axis {axis!r}; leave it out of {end}")
+        entries = [*end.partitions, *[None] * (dim - len(end.partitions))]
+        return end.update(partitions=(*entries[:dim], axes, *entries[dim:]))
+
+    if dim is not None:
+        request = replace(request, source=widened(request.source), target=widened(request.target))
+    return _bind(request, x), dim
 
 
-def _per_tile(
-    function: Callable[[jax.Array], jax.Array], source: NamedSharding, result: PartitionSpec
-) -> Callable[[jax.Array], jax.Array]:
-    # JAX cannot follow which tiles are copies through `axis_index_groups`; the verifier has proved it.
-    mapped = jax.shard_map(
-        function, mesh=source.mesh, in_specs=source.spec, out_specs=result, check_vma=False
-    )
-
-    def redist_reshard(x: jax.Array) -> jax.Array:
-        with use_abstract_mesh(source.mesh.abstract_mesh):
-            return mapped(x)
-
-    return redist_reshard
+_reshard_p.skip_canonicalization = True
+_reshard_p.def_impl(lambda x, *, request, devices: _move(request, x).run(x))
+_reshard_p.def_abstract_eval(_result_type)
+_lowering = mlir.lower_fun(lambda x, *, request, devices: _move(request, x).trace(x), multiple_results=False)
+mlir.register_lowering(_reshard_p, _lowering, cacheable=False)  # a cached one keeps its first caller's line
+ad.primitive_jvps[_reshard_p] = _jvp
+ad.primitive_transposes[_reshard_p] = _transpose
+batching.fancy_primitive_batchers[_reshard_p] = _batched

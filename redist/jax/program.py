@@ -25,11 +25,11 @@ Shape = tuple[int, ...]
 def tile_function(plan: Plan, axis_names: tuple[str, ...]) -> Callable[[jax.Array], jax.Array]:
     """`axis_names` are those of a JAX mesh that lists its devices as the plan's source does."""
     ranks = plan.source.mesh.ranks
+    steps = [_Everyone([step.action(rank) for rank in ranks], axis_names) for step in plan.steps]
 
     def run(tile: jax.Array) -> jax.Array:
-        for step in plan.steps:
-            everyone = _Everyone([step.action(rank) for rank in ranks], axis_names)
-            with jax.named_scope(f"redist_{step.op}"):
+        for everyone in steps:
+            with jax.named_scope(f"redist_{everyone.actions[0].op}"):
                 tile = everyone.apply(tile)
         return tile
 
@@ -96,6 +96,7 @@ class _Everyone:
         return _from_blocks(self._from_members(blocks, groups), self.shape)
 
     def permute(self, tile: jax.Array) -> jax.Array:
+        """An all-to-all. XLA's collective-permute is `relocate`."""
         groups = self._groups("sends")
         blocks = lax.all_to_all(
             self._for_members(tile, groups), self.axis_names, 0, 0, axis_index_groups=groups
