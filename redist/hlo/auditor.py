@@ -2,155 +2,99 @@
 
 from __future__ import annotations
 
-import math
-import re
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from redist.base.text import bytes_text, printable, seconds_text, table
-from redist.cost import load_cluster
-from redist.hlo.groups import Rows, collective, result_shape, world_of
+from redist.cost import Cluster, load_cluster
+from redist.errors import RedistError, shown
+from redist.hlo.advice import Finding
+from redist.hlo.axes import Axes, module_mesh
+from redist.hlo.groups import World, collective, result_shape, world_of
 from redist.hlo.loops import Context, contexts
-from redist.hlo.module import STRING, Instruction, Module, leaves, unquoted
+from redist.hlo.module import Computation, Instruction, Module, bodies, leaves
 from redist.hlo.opcodes import DEVICE_IDS, MARKERS, TO_LOCAL
-from redist.hlo.stages import as_program
-from redist.hlo.waste import Finding, Inspector
-
-_FIELD = re.compile(rf"\b(\w++)=({STRING}|\d{{1,18}})")
-_HEADLINES = {
-    "gather_then_slice": "gathers more than the slices that follow use",
-    "all_reduce_then_slice": "reduces more than the slices that follow use",
-    "replicated_all_reduce": "reduces data that its groups already share",
-}
+from redist.hlo.replication import Replication
+from redist.hlo.report import Collective, Report
+from redist.hlo.sources import Sources, metadata
+from redist.hlo.stages import Program, as_program
+from redist.hlo.trials import with_trials
+from redist.hlo.waste import Inspector, collective_bytes
+from redist.layout import Mesh
 
 
-@dataclass(frozen=True)
-class Collective:
-    """One collective. Shapes and `bytes` are one device's; `seconds` is modelled, for one run.
+def audit(
+    module: Any,
+    *,
+    cluster: Any = "h100",
+    replicas: int | None = None,
+    mesh: Any = None,
+    recompile: bool = False,
+) -> Report:
+    """Price each collective of a compiled program on a cluster, and look for cheaper ways.
 
-    `count` is how often it runs, taking a loop of unknown length as one trip and every branch as taken.
+    `module` is compiled HLO text, a Module, or JAX's `Compiled` or `Lowered`, which tell most.
+    `replicas` serves where the module does not say how many there are, and `mesh` names the axes
+    where it does not: a JAX mesh, or sizes such as {"dp": 2, "tp": 4}. With `recompile`, a `Lowered`
+    is also compiled without each of its sharding constraints, to find those that cost time.
     """
-
-    name: str
-    opcode: str
-    dtype: str
-    operand_shapes: list[list[int]]
-    result_shapes: list[list[int]]
-    group_size: int | None
-    groups: Rows | None
-    pairs: Rows | None
-    loops: list[int | None]
-    in_loop_condition: bool
-    count: int
-    count_is_exact: bool
-    bytes: int
-    seconds: float
-    source: str | None
-    op_name: str | None
-    hlo_line: int
-    findings: list[Finding]
-
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    """What `audit` found. `str()` gives a table, and `to_dict()` the same as JSON."""
-
-    module: str
-    devices: int
-    cluster: str
-    partitioned: bool
-    collectives: list[Collective]
-
-    @property
-    def seconds(self) -> float:
-        """The time of all collectives, one after another."""
-        return math.fsum(entry.count * entry.seconds for entry in self.collectives)
-
-    @property
-    def saving(self) -> float:
-        return math.fsum(entry.count * found.saving for entry in self.collectives for found in entry.findings)
-
-    def to_dict(self) -> dict[str, Any]:
-        as_lists = cache(lambda rows: rows and list(map(list, rows)))
-        plans = cache(Finding.to_dict)
-        entries = [
-            vars(entry)
-            | {"groups": as_lists(entry.groups), "pairs": as_lists(entry.pairs)}
-            | {"findings": list(map(plans, entry.findings))}
-            for entry in self.collectives
-        ]
-        return vars(self) | {"seconds": self.seconds, "saving": self.saving, "collectives": entries}
-
-    def __str__(self) -> str:
-        lines = [
-            f"{printable(self.module)}: {len(self.collectives)} collective(s) on {self.devices} device(s), "
-            f"{seconds_text(self.seconds)} modelled on {printable(self.cluster)}"
-            + f", of which {seconds_text(self.saving)} can be saved"
-            * bool(self.saving)
-        ]
-        if not self.partitioned:
-            lines.append(
-                "This module is not partitioned yet, so XLA will add collectives: audit the compiled text."
-            )
-        if self.collectives:
-            header = ["name", "opcode", "result", "groups", "bytes", "time", "runs", "source"]
-            lines += ["", table([header, *map(_row, self.collectives)], right=(4, 5, 6))]
-        if not all(entry.count_is_exact for entry in self.collectives):
-            lines.append("?: a loop of unknown length counts as one trip, and every branch as taken")
-        for entry in self.collectives:
-            for finding in entry.findings:
-                lines += ["", *_explained(entry, finding)]
-        return "\n".join(lines)
-
-    __repr__ = __str__
-
-
-def _row(entry: Collective) -> list[object]:
-    first, *others = entry.result_shapes or [[]]
-    result = f"{entry.dtype}[{','.join(map(str, first))}]" + f" +{len(others)}" * bool(others)
-    groups = f"{len(entry.groups)} of {entry.group_size or 'mixed size'}" if entry.groups else None
-    return [
-        *(entry.name, entry.opcode, result, groups or f"{len(entry.pairs or ())} pairs"),
-        *(
-            bytes_text(entry.bytes),
-            seconds_text(entry.seconds),
-            f"{entry.count}{'?' * (not entry.count_is_exact)}",
-        ),
-        entry.source or entry.op_name or "-",
-    ]
-
-
-def _explained(entry: Collective, finding: Finding) -> list[str]:
-    operand = f" (operand {finding.operand})" * (len(entry.operand_shapes) > 1)
-    lines = [f"{entry.name}{operand} {_HEADLINES[finding.kind]}"]
-    if plan := finding.plan:
-        lines += [f"  has:     {plan.source}", f"  needs:   {plan.target}"]
-    if finding.assumed:
-        lines.append("  (the text leaves out the slices' offsets, so these ranks are assumed)")
-    cost = (
-        f" ({seconds_text(plan.cost.seconds)}, largest tile {bytes_text(plan.cost.tile_bytes)})"
-        if plan
-        else ""
+    cluster, program = load_cluster(cluster), as_program(module)
+    if recompile and program.original is None:
+        raise RedistError("recompile=True needs the program before compilation; pass jax.jit(f).lower(*args)")
+    report = _report(program, cluster, replicas, mesh)
+    if not (recompile and program.original):
+        return report
+    helpers = set(map(str, Sources(program.original).helpers))
+    return with_trials(
+        report, module, helpers, lambda new: _report(as_program(new), cluster, replicas, report.mesh)
     )
-    total = f" a run, {seconds_text(entry.count * finding.saving)} in all" * (entry.count != 1)
-    return [*lines, f"  instead: {finding.advice}{cost}", f"  saves:   {seconds_text(finding.saving)}{total}"]
 
 
-def audit(module: Any, *, cluster: Any = "h100", replicas: int | None = None) -> Report:
-    """Price each collective of a compiled module on a cluster, and look for cheaper ways.
+def _report(program: Program, cluster: Cluster, replicas: int | None, mesh: Any) -> Report:
+    module, world = program.module, world_of(program.module, replicas)
+    replication = Replication(module, world)
+    reached = contexts(replication.folder)
+    collectives = {
+        row: reached[computation]
+        for computation in module.computations.values()
+        for row in computation.instructions
+        if computation in reached and collective(row)
+    }
+    for row in filter(collective, module.instructions()):
+        with row.located():
+            world.groups(row)
+    axes = Axes(_mesh(mesh, program, world), replication)
+    runs = {row: context.runs for row, context in collectives.items()}
+    inspector, findings = Inspector(axes, Sources(module, program.original), cluster, runs), {}
+    for row in filter(collective, _in_running_order(module, module.entry, set())):
+        with row.located():
+            findings[row] = inspector.findings(row)
+    entries = [_entry(row, context, inspector, findings[row]) for row, context in collectives.items()]
+    return Report(module.name, world.size, cluster.name, _is_partitioned(module), entries, axes.mesh.axes)
 
-    `replicas` serves where the module does not say how many there are.
-    """
-    module, cluster = as_program(module).module, load_cluster(cluster)
-    inspector, entries = Inspector(module, world := world_of(module, replicas), cluster), []
-    reached = contexts(inspector.replication.folder)
-    for computation in module.computations.values():
-        for instruction in computation.instructions if computation in reached else ():
-            if collective(instruction):
-                with instruction.located():
-                    entries.append(_entry(instruction, reached[computation], inspector))
-    return Report(module.name, world.size, cluster.name, _is_partitioned(module), entries)
+
+def _in_running_order(
+    module: Module, computation: Computation, seen: set[Computation]
+) -> Iterator[Instruction]:
+    seen.add(computation)
+    for instruction in computation.instructions:
+        yield instruction
+        for called in bodies(module, instruction):
+            if called not in seen:
+                yield from _in_running_order(module, called, seen)
+
+
+def _mesh(given: Any, program: Program, world: World) -> Mesh:
+    if given is None:
+        known = program.mesh and program.mesh.size == world.size
+        return program.mesh if program.mesh and known else module_mesh(program.module, world)
+    sizes = given.axes if isinstance(given, Mesh) else getattr(given, "shape", given)
+    if not isinstance(sizes, Mapping):
+        raise RedistError(
+            f"mesh must be a JAX mesh, or sizes such as {{'dp': 2, 'tp': 4}}, not {shown(given)}"
+        )
+    if (mesh := Mesh(dict(sizes))).size != world.size:
+        raise RedistError(f"the mesh has {mesh.size} device(s), but the module runs on {world.size}")
+    return mesh
 
 
 def _is_partitioned(module: Module) -> bool:
@@ -165,50 +109,29 @@ def _is_partitioned(module: Module) -> bool:
     )
 
 
-def _entry(instruction: Instruction, context: Context, inspector: Inspector) -> Collective:
+def _entry(
+    instruction: Instruction, context: Context, inspector: Inspector, findings: list[Finding]
+) -> Collective:
     opcode, groups = collective(instruction) or "", inspector.world.groups(instruction)
-    operands = [leaf for operand in instruction.operands for leaf in leaves(operand.shape)]
-    results, is_permute = leaves(result_shape(instruction)), opcode == "collective-permute"
-    sent = operands[:1] if opcode == "ragged-all-to-all" else operands  # the others say where it goes
-    nbytes = max(sum(array.nbytes for array in side) for side in (sent, results))
-    seconds = inspector.seconds(opcode, groups, nbytes)
-    metadata = _fields(instruction.attributes.get("metadata", ""))
+    results, has_pairs = leaves(result_shape(instruction)), opcode == "collective-permute"
+    line = inspector.blamed.get(instruction) or inspector.sources.line(instruction)
     return Collective(
         name=instruction.name,
         opcode=opcode,
         dtype=results[0].dtype if results else "",
-        operand_shapes=[list(array.dims) for array in operands],
+        operand_shapes=[list(array.dims) for part in instruction.operands for array in leaves(part.shape)],
         result_shapes=[list(array.dims) for array in results],
-        group_size=None if is_permute else groups.size,
-        groups=None if is_permute else groups.rows,
-        pairs=groups.rows if is_permute else None,
+        group_size=None if has_pairs else groups.size,
+        groups=None if has_pairs else groups.rows,
+        pairs=groups.rows if has_pairs else None,
         loops=list(context.loops),
         in_loop_condition=context.in_condition,
         count=context.runs,
         count_is_exact=context.exact,
-        bytes=nbytes,
-        seconds=seconds,
-        source=_source(inspector.module, metadata),
-        op_name=metadata.get("op_name"),
+        bytes=collective_bytes(instruction),
+        seconds=inspector.seconds(instruction),
+        source=str(line) if line else None,
+        op_name=metadata(instruction).get("op_name"),
         hlo_line=instruction.line,
-        findings=inspector.findings(instruction, seconds),
+        findings=findings,
     )
-
-
-def _fields(text: str) -> dict[str, str]:
-    return {key: unquoted(value) for key, value in _FIELD.findall(text)}
-
-
-def _source(module: Module, metadata: dict[str, str]) -> str | None:
-    """`file:line` in the user's program. Old text has it in place, and current text in tables."""
-    fields = dict(metadata)
-
-    def row(table: str, key: str) -> str:
-        number = fields.get(key, "")
-        return module.tables.get(table, {}).get(int(number), "") if number.isdecimal() else ""
-
-    fields |= _fields(row("StackFrames", "stack_frame_id"))
-    fields |= _fields(row("FileLocations", "file_location_id"))
-    file = unquoted(row("FileNames", "file_name_id")) or fields.get("source_file")
-    line = fields.get("line") or fields.get("source_line")
-    return f"{file}:{line}" if file and line else file

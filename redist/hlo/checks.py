@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from redist.errors import RedistError, shown
 from redist.hlo.module import Array, Instruction, leaves, shape_text
-from redist.hlo.opcodes import BINARY, COLLECTIVES, ELEMENTWISE, UNARY
+from redist.hlo.opcodes import BINARY, CALLS, COLLECTIVES, ELEMENTWISE, UNARY
 
 _REARRANGING = ("bitcast", "broadcast", "reshape", "slice", "transpose")
 _OPERAND_COUNTS = (
@@ -12,7 +12,6 @@ _OPERAND_COUNTS = (
     | dict.fromkeys([*BINARY, "pad"], 2)
     | dict.fromkeys(["clamp", "select"], 3)
 )
-_CALLS = {"call": "to_apply", "fusion": "calls", "async-start": "calls"}
 
 
 def check_instruction(instruction: Instruction, parameter_counts: dict[str, int]) -> None:
@@ -35,8 +34,8 @@ def check_instruction(instruction: Instruction, parameter_counts: dict[str, int]
     elif opcode == "tuple":
         counts = [len(leaves(operand.shape)) for operand in operands]
         _require(not isinstance(shape, Array) and counts == [len(leaves(p)) for p in shape], instruction)
-    elif opcode in _CALLS:
-        _check_call(instruction, _CALLS[opcode], len(operands), parameter_counts)
+    elif opcode in CALLS:
+        _check_call(instruction, CALLS[opcode], len(operands), parameter_counts)
     elif opcode == "while":
         for key in ("condition", "body"):
             _check_call(instruction, key, 1, parameter_counts)

@@ -99,9 +99,13 @@ class Flow:
 
 
 def _values(instruction: Instruction) -> list[Value]:
-    if isinstance(instruction.shape, Array):
+    if isinstance(shape := instruction.shape, Array):
         return [Value(instruction)]
-    return [Value(instruction, leaf) for leaf in range(len(leaves(result_shape(instruction))))]
+    if instruction.opcode.endswith("-update") and len(shape) > 1:
+        shape = shape[1]
+    elif instruction.opcode.endswith("-start") and len(shape) > 1:
+        shape = result_shape(instruction)
+    return [Value(instruction, leaf) for leaf in range(len(leaves(shape)))]
 
 
 def _first_leaves(whole: Instruction) -> list[int]:

@@ -44,7 +44,7 @@ class World(NamedTuple):
         return [divmod(device, self.partitions)[opcode == "partition-id"] for device in range(self.size)]
 
     def groups(self, instruction: Instruction) -> Groups:
-        return _expanded(self, _mode(instruction), *_listing(instruction))
+        return _expanded(self, _mode(instruction), _listing(instruction)[0], _coverage(instruction))
 
 
 def collective(instruction: Instruction) -> str | None:
@@ -99,17 +99,26 @@ def _mode(instruction: Instruction) -> str:
     return "device" if global_ids else "whole replica"
 
 
+def _coverage(instruction: Instruction) -> str:
+    """Which listings XLA's verifier takes: "all" devices in groups, "some" of them, or pairs."""
+    if collective(instruction) == "collective-permute":
+        return "repeated pairs" if "slice_sizes" in instruction.attributes else "pairs"
+    return "some" if collective(instruction) == "collective-broadcast" else "all"
+
+
 @lru_cache(maxsize=256)
-def _expanded(world: World, mode: str, text: str, pairs: bool) -> Groups:
-    replicas, partitions = world
+def _expanded(world: World, mode: str, text: str, coverage: str) -> Groups:
+    (replicas, partitions), pairs = world, coverage.endswith("pairs")
     count = {"device": world.size, "partition": partitions}.get(mode, replicas)
     rows = read_groups(text) or (() if pairs else (tuple(range(count)),))
     listed, what = sorted(itertools.chain(*rows)), f"{count} {mode.split()[-1]}(s) that the module runs on"
     if pairs:
-        if any(len(row) != 2 or max(row) >= count for row in rows) or len({row[-1] for row in rows}) < len(
-            rows
-        ):
+        repeated = coverage == "pairs" and len({row[-1] for row in rows}) < len(rows)
+        if repeated or any(len(row) != 2 or max(row) >= count for row in rows):
             raise RedistError(f"source_target_pairs must pair up some of the {what}, with no target twice")
+    elif coverage == "some":
+        if listed[-1] >= count or len(set(listed)) < len(listed):
+            raise RedistError(f"replica_groups must list some of the {what}, and none twice")
     elif listed != list(range(count)):
         raise RedistError(f"replica_groups must list once each of the {what}")
     if mode == "replica":

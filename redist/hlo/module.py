@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from redist.errors import RedistError, located, shown
+from redist.hlo.opcodes import CALLS
 
 STRING = r'"(?:[^"\\]++|\\.)*+"'
 _NUMBER = re.compile(r"-?\d{1,19}")
@@ -23,12 +24,16 @@ _CALLEE_KEYS = frozenset(
 
 
 class Array(NamedTuple):
-    """An array's type. A dynamic dimension counts as its bound, and `spelling` keeps how it was written."""
+    """An array's type. A dynamic dimension counts as its bound, and `spelling` keeps how it was written.
+
+    A buffer, `b(f32[6])`, is an array that XLA keeps in one place.
+    """
 
     dtype: str
     dims: tuple[int, ...]
     layout: str = ""
     spelling: str = ""
+    is_buffer: bool = False
 
     @property
     def size(self) -> int:
@@ -46,7 +51,8 @@ class Array(NamedTuple):
         return order if sorted(order) == list(range(len(self.dims))) else list(range(len(self.dims)))
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{self.spelling or ','.join(map(str, self.dims))}]{self.layout}"
+        text = f"{self.dtype}[{self.spelling or ','.join(map(str, self.dims))}]{self.layout}"
+        return f"b({text})" if self.is_buffer else text
 
 
 Shape: TypeAlias = "Array | list[Shape]"
@@ -206,10 +212,8 @@ def callee(module: Module, instruction: Instruction, key: str) -> Computation:
 def bodies(module: Module, instruction: Instruction) -> list[Computation]:
     """The computations that an instruction runs on whole values; reducers are not among them."""
     match instruction.opcode:
-        case "call":
-            return [callee(module, instruction, "to_apply")]
-        case "fusion" | "async-start":
-            return [callee(module, instruction, "calls")]
+        case opcode if opcode in CALLS:
+            return [callee(module, instruction, CALLS[opcode])]
         case "while":
             return [callee(module, instruction, key) for key in ("condition", "body")]
         case "conditional" if "branch_computations" in instruction.attributes:

@@ -26,6 +26,10 @@ COLLECTIVES = frozenset(
     reduce-scatter""".split()  # noqa: SIM905
 )
 
+# The opcodes that run one computation on their operands, and the attribute that names it.
+CALLS = dict.fromkeys(["call", "call-start"], "to_apply")
+CALLS |= dict.fromkeys(["fusion", "fusion-start", "async-start"], "calls")
+
 DEVICE_IDS = ("replica-id", "partition-id")
 
 # A reducer's opcode, and what a Layout calls that reduction.

@@ -22,7 +22,7 @@ _TABLE = re.compile(r"\s*+(FileNames|FunctionNames|FileLocations|StackFrames)(?=
 _ROW = re.compile(rf"\s*+(\d{{1,18}})\s++({STRING}|\{{[^{{}}]*+\}})")
 _COMPUTATION = re.compile(rf"\s*+(ENTRY\s++)?{_NAME}\s*+(?=[({{])")
 _INSTRUCTION = re.compile(rf"\s*+(ROOT\s++(?!=))?{_NAME}\s*+=")
-_SHAPE = re.compile(rf"\s*+(?:\(|{_ARRAY})")
+_SHAPE = re.compile(rf"\s*+(?:b?\(|{_ARRAY})")
 _DIMENSION = re.compile(r"\s*+(?:(?:<=)?(\d{1,18})|\?)\s*+")
 _OPCODE = re.compile(r"\s*+([a-zA-Z][\w\-]*+)\s*+(?=\()")
 _OPERAND = re.compile(rf"\s*+{_NAME}\s*+([,)])")
@@ -201,6 +201,11 @@ class _Parser:
             return self.arrays[key]
         if depth == MAX_NESTING:
             self.fail(f"tuples are nested deeper than the limit of {MAX_NESTING}", self.at - 1)
+        if match[0].endswith("b("):
+            held = self.shape(depth + 1)
+            if not isinstance(held, Array) or held.is_buffer or not self.sees(")"):
+                self.fail("a buffer holds one array, as in b(f32[4,8])", match.end() - 2)
+            return held._replace(is_buffer=True)
         parts: list[Shape] = []
         while not self.sees(")"):
             if parts and not self.sees(","):

@@ -20,7 +20,7 @@ from redist.hlo.flow import Flow
 from redist.hlo.folding import ELIDED, Folder
 from redist.hlo.groups import Groups, World, collective, result_shape, world_of
 from redist.hlo.module import Array, Computation, Instruction, Module, bodies, leaves
-from redist.hlo.opcodes import DEVICE_IDS, MARKERS, PURE, TO_LOCAL
+from redist.hlo.opcodes import CALLS, DEVICE_IDS, MARKERS, PURE, TO_LOCAL
 from redist.hlo.parser import as_module
 
 SAME, UNIQUE = 0, 1  # the first two nodes, and the numbers of their verdicts
@@ -171,7 +171,7 @@ class Replication:
             return [node] * count
         if opcode in self._ids:
             return [self._node(verdict=self._ids[opcode])] * count
-        if opcode in ("call", "fusion", "async-start"):
+        if opcode in CALLS:
             return self._finished(instruction, self._call(called[0], operands, control))
         if opcode.endswith(("-done", "-update")):
             pending = self._pending.get(instruction.operands[0], [])

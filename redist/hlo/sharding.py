@@ -12,7 +12,7 @@ from functools import lru_cache
 from redist.errors import RedistError, listed, one_of, shown, unknown, whole_number
 from redist.hlo import devices as ids
 from redist.hlo.devices import IOTA, MESH, NUMBERS, REFERENCES
-from redist.hlo.module import STRING, Instruction, Module, leaves, numbers
+from redist.hlo.module import STRING, Array, Instruction, Module, Shape, leaves, numbers
 from redist.hlo.parser import without_comments
 from redist.layout import Layout, Mesh, has_default_ranks, is_even, special_cuts
 
@@ -135,12 +135,13 @@ def without_hints(text: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def read(text: str, rank: int, default: Mesh | None, meshes: str | None = None) -> Sharding | None:
+def read(text: str, rank: int | None, default: Mesh | None, meshes: str | None = None) -> Sharding | None:
     """A part from `split`, without hints, for an array of `rank` dimensions; None if it is unknown.
 
-    `meshes` is the text that defines Shardy's named meshes; without it, any name means `default`.
+    A token has no `rank`, and takes any sharding. `meshes` is the text that defines Shardy's named meshes;
+    without it, any name means `default`.
     """
-    blank = ((),) * rank
+    blank = ((),) * (rank or 0)
     if text == "unknown":
         return None
     if text in _KINDS:
@@ -159,7 +160,7 @@ def read(text: str, rank: int, default: Mesh | None, meshes: str | None = None) 
             found = replace(found, dims=blank)
     else:
         raise RedistError(f"cannot read the sharding {shown(text)}")
-    if len(found.dims) != rank:
+    if rank not in (None, len(found.dims)):
         raise RedistError(f"the sharding {shown(text)} is for {len(found.dims)} dimension(s), not {rank}")
     return found
 
@@ -258,13 +259,43 @@ def _grid_text(sharding: Sharding, iota: bool) -> str:
 
 def read_leaves(module: Module, instruction: Instruction, text: str, devices: int) -> list[Sharding | None]:
     """What `text` says of each leaf of an instruction's result."""
-    arrays, parts = leaves(instruction.shape), split(text)
+    return [found for found, is_leaf in read_parts(module, instruction, text, devices) if is_leaf]
+
+
+def read_parts(
+    module: Module, instruction: Instruction, text: str, devices: int
+) -> list[tuple[Sharding | None, bool]]:
+    """Each sharding in `text`, and whether it is that of a leaf of the result.
+
+    An empty tuple may have a sharding of its own, and an outfeed has those of the data that it sends.
+    """
+    shape, parts = instruction.shape, split(text)
+    if instruction.opcode == "outfeed":
+        sent = [(read_part, False) for read_part in _read_each(module, [None] * len(parts), parts, devices)]
+        return [*sent, (None, True)]
+    arrays: list[Array | None] = [*leaves(shape)]
+    if len(parts) != len(arrays) and len(parts) == len(_slots(shape)):
+        arrays = _slots(shape)
     if len(parts) not in (1, len(arrays)):
         raise RedistError(f"there are {len(parts)} shardings for {len(arrays)} arrays")
+    return list(zip(_read_each(module, arrays, parts, devices), map(bool, arrays)))
+
+
+def _slots(shape: Shape) -> list[Array | None]:
+    """A shape's leaves, with None for each empty tuple."""
+    return (
+        [shape] if isinstance(shape, Array) else [slot for part in shape for slot in _slots(part)] or [None]
+    )
+
+
+def _read_each(
+    module: Module, arrays: Sequence[Array | None], parts: list[str], devices: int
+) -> list[Sharding | None]:
     meshes = module.attributes.get("frontend_attributes", "").replace("\\", "")
+    ranks = [len(array.dims) if array and array.dtype != "token" else None for array in arrays]
     return [
-        read(without_hints(part), len(a.dims), all_devices(devices), meshes)
-        for a, part in zip(arrays, itertools.cycle(parts))
+        read(without_hints(part), rank, all_devices(devices), meshes)
+        for rank, part in zip(ranks, itertools.cycle(parts))
     ]
 
 

@@ -27,7 +27,7 @@ def replicate_unreduced(module: Module | str) -> Module:
 
 def _rewrite(module: Module, instruction: Instruction) -> None:
     original = instruction.attributes["sharding"]
-    found = sharding.read_leaves(module, instruction, original, 1)
+    found = [part for part, _ in sharding.read_parts(module, instruction, original, 1)]
     if not any(part and part.unreduced for part in found):
         return
     texts = [_replicated(text, part) for text, part in zip(sharding.split(original), found)]

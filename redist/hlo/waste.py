@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,36 +14,24 @@ from redist.base.dtypes import ITEMSIZE, check_reduction
 from redist.cost import Cluster, collective_traffic, pair_traffic
 from redist.errors import RedistError
 from redist.hlo import kernels
-from redist.hlo.demand import Box, Demand
-from redist.hlo.groups import Groups, World, collective, result_shape
-from redist.hlo.module import Array, Instruction, Module, leaves, reducer_opcode
+from redist.hlo.advice import Finding, change_text, constraint_change_text, steps_text, tensor_text
+from redist.hlo.axes import Axes
+from redist.hlo.chains import MOVING, Chain, chains
+from redist.hlo.groups import Groups, collective, result_shape
+from redist.hlo.module import Array, Instruction, Shape, leaves, reducer_opcode
 from redist.hlo.opcodes import REDUCTIONS
-from redist.hlo.replication import Replication
+from redist.hlo.reshards import Reshard, as_reshard
 from redist.hlo.simplifier import local_factor
-from redist.layout import Layout, Mesh
+from redist.hlo.sources import Line, Sources
+from redist.hlo.tracer import Link, Tracer, links_of
+from redist.layout import Layout, largest_tile
 
 if TYPE_CHECKING:
     from redist.plans import Plan
 
 _OPS = {"all-gather": "concat", "all-reduce": "all_reduce", "reduce-scatter": "reduce_scatter"}
-
-
-@dataclass(frozen=True)
-class Finding:
-    """A way to spare `saving` seconds each time that a collective runs, on one of its operands.
-
-    `plan` is None where no communication is needed. `assumed` marks a plan made without the slice's offsets.
-    """
-
-    kind: str
-    operand: int
-    advice: str
-    saving: float
-    plan: Plan | None = None
-    assumed: bool = False
-
-    def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"plan": self.plan and self.plan.to_dict()}
+_REDUCING = ("all-reduce", "reduce-scatter")
+_LEAST_SHARE = 0.05  # of a chain's time; a smaller saving is within the model's error
 
 
 def collective_seconds(cluster: Cluster, opcode: str, groups: Groups, nbytes: int) -> float:
@@ -62,75 +50,162 @@ def collective_seconds(cluster: Cluster, opcode: str, groups: Groups, nbytes: in
     return float(max(map(cluster.seconds, traffic)))
 
 
+def collective_bytes(instruction: Instruction) -> int:
+    operands = [leaf for operand in instruction.operands for leaf in leaves(operand.shape)]
+    if collective(instruction) == "ragged-all-to-all" or "slice_sizes" in instruction.attributes:
+        operands = operands[:1]  # the others say where it goes
+    return max(sum(array.nbytes for array in side) for side in (operands, leaves(result_shape(instruction))))
+
+
+class _Option(NamedTuple):
+    """A plan in place of a chain."""
+
+    saving: float
+    chain: Chain
+    reshard: Reshard
+    plan: Plan
+
+
 class Inspector:
-    def __init__(self, module: Module, world: World, cluster: Cluster) -> None:
-        self.module, self.world, self.cluster = module, world, cluster
-        self.replication = Replication(module, world)
-        self.demand = Demand(module, self.replication.folder)
-        self.seconds = cache(lambda *what: collective_seconds(cluster, *what))
-        self._plans: dict[Any, Plan | None] = {}
+    """Judges collectives in program order. One that is part of a finding is not judged again."""
 
-    def findings(self, instruction: Instruction, seconds: float) -> list[Finding]:
-        """Each operand of a combined collective is credited with its share of the `seconds`, by bytes."""
-        opcode, groups, shape = (
-            collective(instruction),
-            self.world.groups(instruction),
-            result_shape(instruction),
-        )
-        results, found = leaves(shape), []
-        if (
-            opcode not in ("all-gather", "all-reduce")
-            or not seconds
-            or len(results) != len(instruction.operands)
-        ):
+    def __init__(self, axes: Axes, sources: Sources, cluster: Cluster, runs: dict[Instruction, int]) -> None:
+        self.axes, self.sources, self.cluster, self.runs = axes, sources, cluster, runs
+        self.replication, self.tracer = axes.replication, Tracer(axes.folder)
+        self.module, self.world = self.replication.module, self.replication.world
+        self.blamed: dict[Instruction, Line] = {}  # the constraints that ask for wasteful collectives
+        self._taken: set[Link] = set()
+        self._seconds = cache(lambda *what: collective_seconds(cluster, *what))
+        self._plan = cache(self._best_plan)
+        self._changes: dict[str, str] = {}
+
+    def seconds(self, instruction: Instruction, nbytes: int | None = None) -> float:
+        size = collective_bytes(instruction) if nbytes is None else nbytes
+        return self._seconds(collective(instruction), self.world.groups(instruction), size)
+
+    def findings(self, instruction: Instruction) -> list[Finding]:
+        if collective(instruction) not in MOVING + _REDUCING or not self.seconds(instruction):
             return []
-        total = sum(result.nbytes for result in results)
-        for index, result in enumerate(results):
-            if not result.nbytes:
-                continue
-            share = seconds * result.nbytes / total
-            if opcode == "all-reduce" and self.replication.is_redundant(instruction, index):
-                factor = local_factor(self.module, self.world, instruction)
-                advice = {1: "use the operand as it is", None: "reduce the copies locally"}.get(factor)
-                found.append(
-                    Finding("replicated_all_reduce", index, advice or f"multiply by {factor}", share)
-                )
-                continue
-            box = self.demand.used((instruction, None if isinstance(shape, Array) else index), groups)
-            if box and (plan := self._plan(instruction, result, groups, box)):
-                alone = self.seconds(opcode, groups, result.size * ITEMSIZE[plan.dtype])
-                kind = "gather_then_slice" if opcode == "all-gather" else "all_reduce_then_slice"
-                ops = [step.op for step in plan.steps if step.op != "reshape"]
-                saving = share * max(0.0, 1 - plan.cost.seconds / alone)
-                if saving or ops != [_OPS[opcode], "split"]:  # or else the program is the best plan already
-                    advice = ", ".join(ops) or "keep the operand"
-                    found.append(Finding(kind, index, advice, saving, plan, box.assumed))
-        return found
+        found = (self._judge(link) for link in links_of(instruction) if link not in self._taken)
+        return [finding for finding in found if finding]
 
-    def _plan(self, instruction: Instruction, result: Array, groups: Groups, box: Box) -> Plan | None:
-        if groups.size is None or box.low.shape[1] != len(result.dims):
+    def _judge(self, head: Link) -> Finding | None:
+        instruction, operand = head
+        array, opcode = instruction.operands[operand].array, collective(instruction)
+        if opcode == "all-reduce" and self.replication.is_redundant(instruction, operand):
+            factor = local_factor(self.module, self.world, instruction)
+            advice = {1: "use the operand as it is", None: "reduce the copies locally"}.get(factor)
+            advice = advice or f"multiply by {factor}"
+            share = self.seconds(instruction) * array.nbytes / collective_bytes(instruction)
+            change = f"remove the all-reduce (a psum, pmax or pmin), and {advice}"
+            return Finding(
+                "replicated_all_reduce", operand, advice, share, None, False, (instruction.name,), "", change
+            )
+        if not (option := self._best_option(head)):
             return None
-        dtype, gathered, reduce = plan_dtype(result), None, "sum"
-        if collective(instruction) == "all-gather":
-            gathered = instruction.number("dimensions")
-            if not 0 <= gathered < len(result.dims) or result.dims[gathered] % groups.size:
-                raise RedistError(f"{groups.size} devices cannot gather {result} along dimension {gathered}")
-        elif not _can_plan(
-            reduce := REDUCTIONS.get(reducer_opcode(self.module, instruction) or "", ""), dtype
-        ):
+        links, plan = option.chain.links, option.plan
+        self._taken.update(links)
+        gathers = any(collective(link.instruction) == "all-gather" for link in links)
+        too_much = gathers and _leaves_some_unused(option.chain, option.reshard)
+        kind = "gather_then_slice" if too_much else "reshard_chain"
+        return Finding(
+            "all_reduce_then_slice" if opcode == "all-reduce" else kind,
+            operand,
+            steps_text(plan),
+            max(option.saving, 0.0),
+            plan,
+            any(view.assumed for view in option.chain.used),
+            tuple(link.instruction.name for link in links),
+            tensor_text(array.dtype, plan, option.reshard.is_stacked, self.axes.mesh),
+            self._change(option),
+        )
+
+    def _change(self, option: _Option) -> str:
+        """What to write instead. This also blames the chain on its constraint, if it has one."""
+        links, plan, first = option.chain.links, option.plan, option.chain.links[0].instruction
+        has_specs = option.reshard.is_users and "shard_map/" not in first.attributes.get("metadata", "")
+        if plan.source.unreduced:
+            return change_text(plan, has_specs)
+        if not (found := self.sources.constraint(first, plan.source, plan.target, self._passed(option))):
+            return self._changes.get(str(self.sources.line(first))) or change_text(plan, has_specs)
+        self.blamed |= {row: found.line for row, _ in links if len(links_of(row)) == 1}
+        is_used = found.is_used
+        if is_used is None:  # XLA ends a reshard with its slices, so a collective after one starts another
+            pairs = itertools.pairwise(row for row, _ in links)
+            sizes = ((result_shape(a), [operand.shape for operand in b.operands]) for a, b in pairs)
+            is_used = plan.source != plan.target and all(_elements(a) <= _elements(b) for a, b in sizes)
+        # A constraint takes one change. Its later reshards, such as the gradient's, go with the first.
+        return self._changes.setdefault(str(found.line), constraint_change_text(plan, has_specs, is_used))
+
+    def _best_option(self, head: Link) -> _Option | None:
+        instruction, terms, reduce = head.instruction, 1, "sum"
+        array, opcode = instruction.operands[head.operand].array, collective(instruction) or ""
+        if array.dtype in ("token", "opaque") or not array.dims:
             return None
-        key = (result.dims, dtype, gathered, reduce, groups, box.low.tobytes(), box.high.tobytes())
-        if key not in self._plans:
-            plan = None
-            if ends := _ends(result.dims, gathered, reduce, np.array(groups.rows), box):
-                plan = planner.plan(*ends, dtype=dtype, cluster=self.cluster)
-                if plan.cost.seconds >= self.seconds(
-                    collective(instruction), groups, result.size * ITEMSIZE[dtype]
-                ):
-                    quick = planner.plan(*ends, dtype=dtype, cluster=self.cluster, memory_limit=None)
-                    plan = min(plan, quick, key=lambda candidate: candidate.cost.seconds)
-            self._plans[key] = plan
-        return self._plans[key]
+        dtype = plan_dtype(array)
+        if opcode in _REDUCING:
+            reduce = REDUCTIONS.get(reducer_opcode(self.module, instruction) or "", "")
+            terms = self.world.groups(instruction).size or 1
+            if not _can_plan(reduce, dtype):
+                return None
+
+        def may_join(link: Link) -> bool:
+            return link not in self._taken and self.runs.get(link.instruction) == self.runs[instruction]
+
+        best = None
+        for chain in chains(self.tracer, head, may_join):
+            if not chain.used or not (reshard := as_reshard(chain, self.axes, terms, reduce)):
+                continue
+            if len(chain.links) == 1 and not _leaves_some_unused(chain, reshard):
+                continue
+            seconds = sum(map(self._spared, chain.links))
+            held = max(view.size for view in chain.views) * ITEMSIZE[dtype]
+            plan = self._plan(reshard.source, reshard.target, dtype, seconds, held)
+            saving = seconds - plan.cost.seconds
+            # Where start-up is all the time, a gather of too much still wastes memory.
+            steps = [step.op for step in plan.steps if step.op not in ("reshape", "split")]
+            smaller = opcode == "all-gather" and steps != ["concat"] and _leaves_some_unused(chain, reshard)
+            if (saving > _LEAST_SHARE * seconds or smaller) and (not best or saving >= best.saving):
+                best = _Option(saving, chain, reshard, plan)
+        return best
+
+    def _passed(self, option: _Option) -> Iterator[Layout]:
+        """The layouts that a tensor has on its way."""
+        chain, shape = option.chain, option.plan.source.shape
+        for view in {(view.size, view.origins.tobytes()): view for view in chain.views}.values():
+            reshard = as_reshard(chain._replace(used=[view]), self.axes, 1, "sum")
+            if reshard and reshard.target.shape == shape:
+                yield reshard.target
+
+    def _spared(self, link: Link) -> float:
+        """The time that goes with one operand. A combined collective still has to start for the others."""
+        instruction = link.instruction
+        if len(links_of(instruction)) == 1:
+            return self.seconds(instruction)
+        own = max(
+            instruction.operands[link.operand].array.nbytes,
+            leaves(result_shape(instruction))[link.operand].nbytes,
+        )
+        return self.seconds(instruction) - self.seconds(instruction, collective_bytes(instruction) - own)
+
+    def _best_plan(self, source: Layout, target: Layout, dtype: str, seconds: float, held: int) -> Plan:
+        """A plan that `redist.jax.reshard` can run, in more memory (up to `held`) only to beat `seconds`."""
+        ops = "portable" if source.mesh.size == target.mesh.size else "all"
+        options: dict[str, Any] = {"dtype": dtype, "cluster": self.cluster, "ops": ops}
+        plan = planner.plan(source, target, **options)
+        if plan.cost.seconds >= seconds:
+            quick = planner.plan(source, target, memory_limit=None, **options)
+            return quick if quick.cost.seconds < seconds and quick.cost.tile_bytes <= held else plan
+        return plan
+
+
+def _elements(shape: Shape) -> int:
+    return sum(array.size for array in leaves(shape))
+
+
+def _leaves_some_unused(chain: Chain, reshard: Reshard) -> bool:
+    given = max(view.size for view in chain.views)
+    return max(view.size for view in chain.used) < given and largest_tile(reshard.target) < given
 
 
 def plan_dtype(array: Array) -> str:
@@ -145,46 +220,3 @@ def _can_plan(reduce: str, dtype: str) -> bool:
     except RedistError:
         return False
     return True
-
-
-def _ends(
-    dims: tuple[int, ...], gathered: int | None, reduce: str, groups: np.ndarray, box: Box
-) -> tuple[Layout, Layout] | None:
-    """Where the part in use is before a collective, and where it is used; None if all is used everywhere.
-
-    Each group has a tensor of its own, so several groups add a leading dimension.
-    """
-    count, members = groups.shape
-    low, high = (np.broadcast_to(end, (groups.size, len(dims)))[groups] for end in box[:2])
-    origin, sizes = low.min(1, keepdims=True), (high - low).max((0, 1)).clip(1)
-    extents, senders = (high - origin).max((0, 1)).clip(1), groups
-    if gathered is not None:
-        tile = dims[gathered] // members
-        first = origin[:, :, gathered] // tile
-        needed = int((-(-high[:, :, gathered] // tile) - first).max(initial=1))
-        if 2 * needed > members or first.max() + needed > members:  # trimming the padding is no waste
-            first, needed = first * 0, members
-        origin[:, :, gathered], extents[gathered] = first * tile, needed * tile
-        senders = np.take_along_axis(groups, first + np.arange(needed), 1)
-
-    even = (extents % sizes == 0) & ((low - origin) % sizes == 0).all((0, 1))
-    parts, block = np.where(even, extents // sizes, 1).tolist(), (low - origin) // sizes * even
-    tiles = np.ravel_multi_index(tuple(np.moveaxis(block, -1, 0)), parts)
-    copies, left = divmod(members, math.prod(parts))
-    if left or (np.sort(tiles) != np.arange(members) // copies).any():
-        parts, tiles, copies = [1] * len(dims), tiles * 0, members
-    if copies == members and tuple(extents) == dims:
-        return None
-
-    lead = {"group": count} if count > 1 else {}
-    shape, axes = [*lead.values(), *extents.tolist()], {f"d{d}": n for d, n in enumerate(parts) if n > 1}
-    source = Layout(
-        Mesh(lead | {"member": senders.shape[1]}, senders.ravel().tolist()),
-        shape,
-        [*lead, *("member" if dim == gathered else None for dim in range(len(dims)))],
-        unreduced=["member"] * (gathered is None),
-        reduce=reduce,
-    )
-    receivers = np.take_along_axis(groups, np.lexsort((groups, tiles)), 1).ravel().tolist()
-    mesh = Mesh(lead | axes | ({"copy": copies} if copies > 1 else {}), receivers)
-    return source, Layout(mesh, shape, [*lead, *(f"d{d}" if n > 1 else None for d, n in enumerate(parts))])

@@ -243,7 +243,7 @@ def test_a_module_from_before_partitioning_is_pointed_out():
 def test_the_commands(tmp_path, capsys):
     path = xla.SAMPLES / "shard_map_replicated.after.hlo"
     assert main(["audit", str(path), "--cluster", "reference"]) == 0
-    assert capsys.readouterr().out.count("reduces data that its groups already share") == 3
+    assert capsys.readouterr().out.count("reduces data that its groups already share") == 2  # by their change
     assert main(["simplify", str(path)]) == 0
     printed = capsys.readouterr()
     assert (printed.out, printed.err) == (str(hlo.simplify(hlo.load(path))), "removed 3 of 4 collective(s)\n")

@@ -150,3 +150,58 @@ def test_damaged_text_gives_a_result_or_a_clear_error(path, data):
     for use in (hlo.audit, hlo.simplify, hlo.replicate_unreduced):
         with contextlib.suppress(RedistError):
             assert str(use("".join(words)))
+
+
+@pytest.mark.parametrize(
+    ("rows", "collectives"),
+    [
+        ('b = b(f32[4]{0:S(1)}) custom-call(a), custom_call_target="Pin"', 0),
+        (
+            'b = (b(f32[4]), u32[]) custom-call(a), custom_call_target="x"\n'
+            "c = b(f32[4]) get-tuple-element(b), index=0",
+            0,
+        ),
+        ("b = (f32[4], token[]) infeed(t), sharding={devices=[4]<=[4]}", 0),
+        ("b = (f32[4], token[]) infeed(t), sharding={{devices=[4]<=[4]}, {maximal device=0}}", 0),
+        ("b = ((), token[]) infeed(t), sharding={{replicated}, {replicated}}", 0),
+        ("b = token[] outfeed(a, t), outfeed_shape=f32[4], sharding={devices=[4]<=[4]}", 0),
+        (
+            "u = (f32[4], f32[4]) tuple(a, a)\nb = token[] outfeed(u, t), outfeed_shape=(f32[4], f32[4]), "
+            "sharding={{devices=[4]<=[4]}, {unreduced}, {maximal device=0}}",
+            0,
+        ),
+        ("b = f32[4] collective-broadcast(a), channel_id=1, replica_groups={{2,1}}", 1),
+        (
+            "i = s32[] constant(0)\no = (s32[]) tuple(i)\nb = f32[4] collective-permute(a, a, o, o), "
+            "channel_id=1, source_target_pairs={{0,1},{0,1}}, slice_sizes={{2}}",
+            1,
+        ),
+        ("b = ((f32[4]), f32[4], s32[]) call-start(a), to_apply=swap\nc = f32[4] call-done(b)", 1),
+        (
+            "b = ((f32[4]), f32[4], s32[]) fusion-start(a), kind=kCustom, calls=swap\n"
+            "c = f32[4] fusion-done(b)",
+            1,
+        ),
+    ],
+)
+def test_rare_forms_that_xla_writes(rows, collectives):
+    swap = "swap { a = f32[4] parameter(0) b = f32[4] all-to-all(a), channel_id=1, dimensions={0} }"
+    typed = xla.program(f"a = f32[4] parameter(0)\nt = token[] after-all()\n{rows}", "num_partitions=4", swap)
+    for text in (typed, xla.canonical(typed)):
+        assert xla.canonical(str(hlo.simplify(text))) == xla.canonical(text)
+        assert xla.canonical(str(hlo.replicate_unreduced(text)))
+        assert [entry.seconds > 0 for entry in hlo.audit(text).collectives] == [True] * collectives
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("b = b((f32[4])) custom-call(a)", "a buffer holds one array"),
+        ("b = f32[4] collective-broadcast(a), channel_id=1, replica_groups={{1,2},{2,3}}", "none twice"),
+        ("b = f32[4] collective-broadcast(a), channel_id=1, replica_groups={{1,4}}", "some of the 4"),
+        ("b = f32[4] all-to-all(a), channel_id=1, replica_groups={{1,2}}, dimensions={0}", "once each"),
+    ],
+)
+def test_forms_that_xla_refuses(row, message):
+    with pytest.raises(RedistError, match=message):
+        hlo.audit(xla.program(f"a = f32[4] parameter(0)\n{row}", "num_partitions=4"))
