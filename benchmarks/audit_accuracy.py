@@ -29,9 +29,12 @@ MISTAKE_LINE = f"{__file__}:{constraint(None).__code__.co_firstlineno}"
 
 
 def promised(report):
-    """The saving at the bad constraint's line, and the changes asked for there."""
+    """The saving at the bad constraint's line, and the change that saves most there."""
     found = [(e, f) for e in report.collectives for f in e.findings if e.source == MISTAKE_LINE]
-    return sum(entry.count * finding.saving for entry, finding in found), {f.change for _, f in found}
+    found.sort(key=lambda pair: -pair[0].count * pair[1].saving)
+    return sum(entry.count * finding.saving for entry, finding in found), found[0][
+        1
+    ].change if found else None
 
 
 def followed(change):
@@ -52,15 +55,15 @@ def main():
         parser.add_argument(flag, action="store_true")
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 8)
+    jax.config.update("jax_disable_most_optimizations", True)  # of the machine code; the HLO is the same
     rows = [["model", "constraint", "adds", "found at its line", "removed / promised"]]
     for model, specs in MISTAKES.items():
         options = {"scan": not args.unrolled, "remat": args.remat}
         good = hlo.audit(model(lambda x: x, **options))
         for spec in specs:
             bad = hlo.audit(model(constraint(spec), **options), recompile=args.recompile)
-            (saving, changes), added, ratio = promised(bad), bad.seconds - good.seconds, "-"
+            (saving, change), added, ratio = promised(bad), bad.seconds - good.seconds, "-"
             if saving:
-                [change] = changes
                 ratio = (
                     f"{(bad.seconds - hlo.audit(model(followed(change), **options)).seconds) / saving:.2f}"
                 )

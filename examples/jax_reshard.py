@@ -28,6 +28,7 @@ def main() -> None:
 
     shape = (devices, 256, 64 * devices)
     weights = jax.device_put(np.random.default_rng(0).normal(size=shape).astype(np.float32), sharded)
+    # In the plan, `permute` is an all-to-all.
     print(redist.plan(to_layout(sharded, shape), to_layout(owned, shape), dtype="float32", ops="portable"))
 
     moved = reshard(weights, owned)

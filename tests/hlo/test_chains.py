@@ -195,7 +195,7 @@ def test_a_plan_delivers_what_the_chain_did():
 def test_a_bad_constraint_is_found_at_its_line_and_the_advice_pays(model, spec, options, recompile):
     good = hlo.audit(model(lambda x: x, **options))
     bad = hlo.audit(model(constraint(spec), **options), recompile=recompile)
-    (saving, [change]), added = promised(bad), bad.seconds - good.seconds
+    (saving, change), added = promised(bad), bad.seconds - good.seconds
     assert 0.6 * added <= saving and bad.saving - good.saving <= added * (1 + 1e-9)
     after = good if change.startswith("remove") else hlo.audit(model(followed(change), **options))
     assert 0.95 * saving <= bad.seconds - after.seconds <= 1.5 * saving

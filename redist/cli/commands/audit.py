@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     comparison = Comparison(_audited(args.against, args), report)
     data = report.to_dict() | {"against": comparison.to_dict()} if args.json else None
-    print(json.dumps(data) if data else comparison.text(args.all))
+    print(json.dumps(data) if data else comparison.text(args.all), flush=True)
     if percent is not None and comparison.rises_past(percent / 100):
         print(f"redist: the time rose by more than {percent:g}%", file=sys.stderr)
         return 1
