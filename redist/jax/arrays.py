@@ -194,8 +194,8 @@ def _batched(
 _reshard_p.skip_canonicalization = True
 _reshard_p.def_impl(lambda x, *, request, devices: _move(request, x).run(x))
 _reshard_p.def_abstract_eval(_result_type)
-_lowering = mlir.lower_fun(lambda x, *, request, devices: _move(request, x).trace(x), multiple_results=False)
-mlir.register_lowering(_reshard_p, _lowering, cacheable=False)  # a cached one keeps its first caller's line
+_lower = mlir.lower_fun(lambda x, *, request, devices: _move(request, x).trace(x), multiple_results=False)
+mlir.register_lowering(_reshard_p, _lower, cacheable=False)  # a cached one keeps its first caller's line
 ad.primitive_jvps[_reshard_p] = _jvp
 ad.primitive_transposes[_reshard_p] = _transpose
 batching.fancy_primitive_batchers[_reshard_p] = _batched

@@ -1,4 +1,4 @@
-"""Fuzzes the HLO reader and the passes behind it with atheris: python -m tests.fuzz.hlo [libFuzzer's flags]."""
+"""Fuzzes the HLO reader and its passes with atheris: python -m tests.fuzz.hlo [flags of libFuzzer]."""
 
 import os
 import random
