@@ -39,18 +39,20 @@ def safetensors_files(path: Path) -> list[Path]:
     if os.path.isfile(path / INDEX_NAME):
         path /= INDEX_NAME
     if not os.path.isdir(path):
-        return _indexed_files(path) if path.suffix == ".json" else [path]
+        names = weight_map(path).values() if path.suffix == ".json" else [path.name]
+        return sorted(path.parent / name for name in set(names))
     if files := sorted(path.glob("*.safetensors")):
         return files
     raise RedistError(f"{path}: the folder has no .safetensors file")
 
 
-def _indexed_files(index: Path) -> list[Path]:
+def weight_map(index: Path) -> dict[str, str]:
+    """The name of each tensor's file."""
     _, record = next(read_records(index), ("", None))
     files = record.get("weight_map") if isinstance(record, dict) else None
     if not isinstance(files, dict):
         raise RedistError(f"{index}: this is not a safetensors index, as it has no weight_map")
-    return sorted({index.parent / str(name) for name in files.values()})
+    return {tensor: str(name) for tensor, name in files.items()}
 
 
 def read_header(path: Path) -> dict[str, Any]:

@@ -104,12 +104,8 @@ class Conversion:
                 for part, _, into in self._parts(name, window)
             )
             return Program({}, (Round(work=tuple(copies)),))
-        block, shape = self.mapping.quantised[name].block, self.mapping.targets[name].shape
-        for dim, (at, size, side) in enumerate(zip(window.start, window.part.shape, block)):
-            if cut := next((edge for edge in (at, at + size) if edge % side and edge != shape[dim]), None):
-                raise RedistError(
-                    f"{name}: the target cuts dimension {dim} at {cut}, inside a quantised block of {side}"
-                )
+        self.check_blocks(name, window.start, window.part.shape)
+        block = self.mapping.quantised[name].block
         grid = StoredBox(
             grid_shape(window.start, block), whole("scales", grid_shape(window.part.shape, block))
         )
@@ -122,6 +118,15 @@ class Conversion:
         return Program(
             {"scales": Buffer(grid.part.shape, "float32")}, (Round(work=tuple(work)),), frozenset({"scales"})
         )
+
+    def check_blocks(self, name: str, start: Shape, sides: Shape) -> None:
+        """A window of a quantised target must be made of whole blocks."""
+        block, shape = self.mapping.quantised[name].block, self.mapping.targets[name].shape
+        for dim, (at, size, side) in enumerate(zip(start, sides, block)):
+            if cut := next((edge for edge in (at, at + size) if edge % side and edge != shape[dim]), None):
+                raise RedistError(
+                    f"{name}: the target cuts dimension {dim} at {cut}, inside a quantised block of {side}"
+                )
 
     def _scales(self, name: str, grid: StoredBox) -> Iterator[Work]:
         block = self.mapping.quantised[name].block

@@ -15,6 +15,15 @@ from redist.mindspore import read_strategy_file
 from redist.model import ModelPlan, read_model
 from redist.plans.problems import problem_from_dict, problem_to_dict
 from redist.plans.saved import PLAN_KEYS
+from tests.fuzz.checkpoints import (
+    ckpt,
+    dcp_chunks,
+    dcp_metadata,
+    dtensors,
+    safetensors,
+    zero_model,
+    zero_optimizer,
+)
 
 TESTS = Path(__file__).resolve().parents[1]
 SCRATCH = tempfile.TemporaryDirectory()
@@ -110,4 +119,8 @@ def seeds():
         model_files: [*encoded([MODEL]), MODEL_TOML, *contents("examples/llama3_70b.toml")],
         strategies: contents("tests/mindspore/strategies/*.*"),
         profiles: [*encoded(clusters), *contents("cost_models/*.toml")],
+        **{
+            target: [target.seed]
+            for target in (ckpt, dcp_chunks, dcp_metadata, dtensors, safetensors, zero_model, zero_optimizer)
+        },
     }

@@ -1,0 +1,122 @@
+"""Converting: read the metadata, lay out the files, prove the plan, and only then move bytes."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from redist.base.files import reading
+from redist.checkpoint import jobs, work
+from redist.checkpoint.options import Options
+from redist.checkpoint.planning import Plan, planned
+from redist.checkpoint.reports import Conversion
+from redist.errors import RedistError, shown
+
+PathLike = str | os.PathLike[str]
+Progress = Callable[[int, int], object]
+
+
+def convert(
+    source: PathLike,
+    output: PathLike,
+    *,
+    to: str = "hf",
+    dtype: Any = None,
+    only: str | Iterable[str] | None = None,
+    rules: PathLike | Iterable[Mapping[str, Any]] | None = None,
+    recipe: str | None = None,
+    tp: int | None = None,
+    expert_parallel: bool = False,
+    config: PathLike | None = None,
+    source_strategy: PathLike | None = None,
+    target_strategy: PathLike | None = None,
+    memory_limit: int | str = "256MiB",
+    part: str | tuple[int, int] | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> Conversion:
+    """Write the checkpoint `source` as the new folder `output`. The arguments are those of `redist convert`.
+
+    A refusal raises RedistError and leaves nothing. After an OSError, such as a full disk, or a kill, the
+    same call resumes. `progress(done, total)` is called with counts of bytes.
+    """
+    options = Options(
+        to, dtype, only, rules, recipe, tp, expert_parallel, config, source_strategy, target_strategy
+    ).checked()
+    threads, share = jobs.thread_count(memory_limit), _checked_part(part)
+    source, output = Path(source), Path(output)
+    _check_paths(source, output)
+    try:
+        work.check_absent(output)
+        plan = planned(source, output, options)
+        return plan.report if dry_run else _carried_out(plan, output, threads, share, progress)
+    except RedistError as error:
+        if not dry_run and not isinstance(error, work.OtherWorkError):
+            work.discard(output)
+        raise
+
+
+def _checked_part(part: Any) -> tuple[int, int] | None:
+    """Launchers count from 0 or from 1, so N/N is another name for 0/N."""
+    if part is None:
+        return None
+    text = "/".join(map(str, part)) if isinstance(part, tuple | list) else str(part)
+    if (match := re.fullmatch(r"([0-9]{1,6})/([1-9][0-9]{0,5})", text)) and int(match[1]) <= int(match[2]):
+        return int(match[1]) % int(match[2]), int(match[2])
+    raise RedistError(f"cannot read the part {shown(part)}; write it as I/N, such as 0/4, with I at most N")
+
+
+def _check_paths(source: Path, output: Path) -> None:
+    with reading(source):
+        source.stat()
+    if output.name in ("", "..") or "\0" in str(output):
+        raise RedistError(f"{shown(str(output))} cannot be the output; name a new folder")
+    real = Path(os.path.realpath(source))
+    if Path(os.path.realpath(output.parent)).is_relative_to(real):
+        raise RedistError(f"{output}: it lies within the source, which is never changed; put it elsewhere")
+    if real.is_relative_to(os.path.realpath(work.work_folder(output))):
+        raise RedistError(f"{source}: it lies within the output's work folder; choose another output")
+
+
+def _carried_out(
+    plan: Plan, output: Path, threads: int, part: tuple[int, int] | None, progress: Progress | None
+) -> Conversion:
+    run, notes = work.Run(output, plan.fingerprint, plan.report.files), list(plan.report.notes)
+    index, count = part or (0, 1)
+    mine = jobs.share(plan.jobs, index, count)
+
+    def do(number: int) -> None:
+        jobs.run_job(plan.jobs[number], plan.filling, run.files)
+        run.mark(f"job-{number}")
+
+    try:
+        if run.begin(shared=count > 1):
+            notes.append("Unfinished work on another source, or with other options, was dropped.")
+        marks = run.done()
+        left = [number for number in mine if f"job-{number}" not in marks]
+        total = sum(plan.jobs[number].nbytes for number in mine)
+        if done := total - sum(plan.jobs[number].nbytes for number in left):
+            notes.append(f"It resumed with {done * 100 // total}% done.")
+        for number, _ in jobs.in_threads(do, left, threads):
+            done += plan.jobs[number].nbytes
+            if progress:
+                progress(done, total)
+        plan.folder.check_unchanged()
+        run.mark(f"part-{index}-of-{count}")
+        # The output waits for parts with nothing to do too, or they would find it there and be refused.
+        finished = run.publish([f"part-{other}-of-{count}" for other in range(count)])
+    except OSError as error:
+        folder = work.work_folder(output)
+        if isinstance(error, FileNotFoundError) and run.is_gone():
+            raise work.OtherWorkError(
+                f"{folder}: another process removed it; see that one's message"
+            ) from None
+        resume = f"; the same command resumes from {folder}" if folder.exists() else ""
+        raise OSError(error.errno, f"cannot write {output}: {error.strerror}{resume}") from None
+    if not finished:
+        notes.append(f"This part is done; {output} appears when all {count} are.")
+    return replace(plan.report, notes=tuple(notes), finished=finished)

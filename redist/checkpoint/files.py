@@ -1,0 +1,131 @@
+"""A checkpoint's files. Nothing in them is trusted: not a name, a size or an offset."""
+
+from __future__ import annotations
+
+import os
+import stat
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from redist.base.files import reading
+from redist.base.text import bytes_text
+from redist.errors import RedistError, shown
+
+MAX_METADATA_BYTES = 2**29
+# What code that follows a format raises on data that does not.
+_MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    struct.error,
+)
+
+
+class Checksum(NamedTuple):
+    """The CRC-32 of `covers`, which are ranges of the file, and bytes that the format mixes in."""
+
+    path: str
+    crc: int
+    covers: tuple[range | bytes, ...]
+
+
+class Extent(NamedTuple):
+    """Some bytes of a file, and the checksum that covers them if the format keeps one."""
+
+    path: str
+    start: int
+    nbytes: int
+    checksum: Checksum | None = None
+
+
+class Folder:
+    """The only way to a checkpoint's files. It remembers the size and age of each that was asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.used: dict[str, tuple[int, int]] = {}
+        real = path.resolve()
+        # Hugging Face's cache keeps a model as links, from `snapshots/REVISION/` to `blobs/`.
+        self._bounds = [real, *(up.parent / "blobs" for up in real.parents if up.name == "snapshots")]
+
+    def names(self, inner: str = "") -> list[str]:
+        with reading(self.path / inner):
+            return sorted(os.listdir(self.path / inner))
+
+    def file(self, name: str, *, trusted: bool = False) -> Extent:
+        """A whole file. Only a name that the user gave is `trusted`, and may be a link to anywhere."""
+        path = self.path / name
+        if not trusted:
+            self.check_inside(name)
+        with reading(path):
+            if not os.path.lexists(path):
+                raise RedistError(f"{path}: the file is missing; copy it here")
+            status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise RedistError(f"{path}: expected a plain file")
+        self.used[str(path)] = status.st_size, status.st_mtime_ns
+        return Extent(str(path), 0, status.st_size)
+
+    def check_inside(self, name: str) -> None:
+        if os.path.isabs(name) or ".." in Path(name).parts:
+            raise RedistError(f"{self.path}: the name {shown(name)} leads outside the checkpoint")
+        with reading(self.path / name):
+            real = Path(os.path.realpath(self.path / name))
+        if not any(map(real.is_relative_to, self._bounds)):
+            raise RedistError(
+                f"{self.path / name}: the link leads outside the checkpoint; copy the file here"
+            )
+
+    def check_unchanged(self) -> None:
+        for path, before in self.used.items():
+            with reading(path):
+                status = os.stat(path)
+            if (status.st_size, status.st_mtime_ns) != before:
+                raise RedistError(f"{path}: the file changed while it was read; wait for its writer to end")
+
+
+class OpenFile(NamedTuple):
+    descriptor: int
+    path: str
+    nbytes: int
+
+    def extent(self, start: int, nbytes: int) -> Extent:
+        if type(start) is not int or type(nbytes) is not int or min(start, nbytes) < 0:
+            raise ValueError("an offset or a length is no whole number")
+        if start + nbytes > self.nbytes:
+            raise RedistError(
+                f"the file is cut short: it has {self.nbytes:,} bytes and needs at least "
+                f"{start + nbytes:,}; copy it again"
+            )
+        return Extent(self.path, start, nbytes)
+
+    def read(self, start: int, nbytes: int) -> bytes:
+        self.extent(start, nbytes)
+        if nbytes > MAX_METADATA_BYTES:
+            raise RedistError(f"its metadata is over the limit of {bytes_text(MAX_METADATA_BYTES)}")
+        return os.pread(self.descriptor, nbytes, start)
+
+
+@contextmanager
+def parsing(path: str, what: str) -> Iterator[None]:
+    """Name the file in any error inside. `what` says what the file should be."""
+    try:
+        yield
+    except RedistError as error:
+        error.args = (str(error) if str(error).startswith(f"{path}:") else f"{path}: {error}",)
+        raise
+    except _MALFORMED as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise RedistError(f"{path}: the file is damaged, or is not {what} ({cause[:200]})") from None
+
+
+@contextmanager
+def opened(file: Extent, what: str) -> Iterator[OpenFile]:
+    with reading(file.path), open(file.path, "rb", buffering=0) as stream, parsing(file.path, what):
+        yield OpenFile(stream.fileno(), file.path, file.nbytes)

@@ -1,0 +1,71 @@
+"""The formats: how each is told from its files, and what each writer can hold."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from redist.base.files import reading
+from redist.checkpoint.files import Folder
+from redist.checkpoint.formats import dcp, mindspore, per_rank, safetensors, zero
+from redist.checkpoint.output import Contents, Files
+from redist.checkpoint.stored import Checkpoint
+from redist.errors import RedistError
+
+
+class Writer(NamedTuple):
+    """`holds` says whether the format can keep a value that is no tensor."""
+
+    files: Callable[[Contents], Files]
+    holds: Callable[[Any], bool] = lambda value: False
+
+
+WRITERS = {
+    "hf": Writer(safetensors.write_whole),
+    "dcp": Writer(dcp.write, lambda value: True),
+    "ranks": Writer(safetensors.write_ranks),
+    "mindspore": Writer(mindspore.write_ckpt, lambda value: type(value) is str),
+    "mindspore-safetensors": Writer(mindspore.write_safetensors),
+}
+_FOLDER_READERS = (
+    (dcp.has_dcp, dcp.read),
+    (per_rank.has_ranks, per_rank.read_folder),
+    (zero.has_zero, zero.read),
+    (safetensors.has_safetensors, safetensors.read_folder),
+)
+_FILE_READERS = {
+    ".safetensors": safetensors.read_file,
+    ".json": safetensors.read_index,
+    ".ckpt": mindspore.read_file,
+} | dict.fromkeys((".pt", ".pth", ".bin"), per_rank.read_file)
+
+
+def read_checkpoint(
+    path: str | os.PathLike[str], strategy: str | os.PathLike[str] | None = None
+) -> Checkpoint:
+    """Reads the metadata, and checks it against the files' sizes. No tensor is read."""
+    with reading(path := Path(path)):
+        path.stat()
+    folder = Folder(path if path.is_dir() else path.parent)
+    names = folder.names() if path.is_dir() else []
+    reader = next((reader for recognises, reader in _FOLDER_READERS if recognises(names)), None)
+    if mindspore.has_mindspore(names) and (reader is None or strategy is not None):
+        checkpoint = mindspore.read_folder(folder, strategy)
+    elif strategy is not None:
+        raise RedistError(
+            f"{path}: a strategy goes with MindSpore's folders rank_0, rank_1, ...; it has none"
+        )
+    elif reader:
+        checkpoint = reader(folder)
+    elif not path.is_dir() and path.suffix in _FILE_READERS:
+        checkpoint = _FILE_READERS[path.suffix](folder, folder.file(path.name, trusted=True))
+    else:
+        raise RedistError(
+            f"{path}: this is no checkpoint that redist knows. Give a folder with safetensors files, "
+            ".metadata, model_world_size_N_rank_R.pt, latest or rank_0; or a .safetensors, .pt or .ckpt file"
+        )
+    if not checkpoint.tensors:
+        raise RedistError(f"{path}: the checkpoint holds no tensor")
+    return checkpoint

@@ -1,0 +1,233 @@
+"""safetensors: one file, several with an index, DCP's distributed form, and vLLM's files for each rank."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from redist.base.dtypes import ITEMSIZE
+from redist.base.safetensors_headers import INDEX_NAME, SAFETENSORS_DTYPES, read_header, weight_map
+from redist.checkpoint.files import Checksum, Extent, Folder, opened, parsing
+from redist.checkpoint.output import Contents, Files, Item, Tile, in_files
+from redist.checkpoint.stored import Checkpoint, Shard, Sizes, checked_name, dense_shard, sizes
+from redist.errors import RedistError, located, one_of
+
+_WHAT = "a safetensors file"
+_SINGLE_NAME = "model.safetensors"
+_MINDSPORE_INDEX, _MINDSPORE_EXTRAS = "param_name_map.json", "hyper_param.safetensors"
+_NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.safetensors")
+_OF_A_RANK = re.compile(r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors")
+_OF_AN_ENGINE = re.compile(r"model-(rank-[1-9]\d*|pp-\d+-tp-\d+)-part-\d+\.safetensors")
+_OWN_METADATA = {"format", "crc_num", "remove_redundancy", "DCP_SHARDING_INFO", "DCP_VERSION"}
+# The format counts single float4s, and PyTorch pairs of them along the last dimension.
+_FLOAT4, _FLOAT4_PAIR = "float4_e2m1fn", "float4_e2m1fn_x2"
+_CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()} | {_FLOAT4_PAIR: "F4"}
+
+
+class Entry(NamedTuple):
+    name: str
+    dtype: str
+    shard: Shard
+
+
+def has_safetensors(names: Sequence[str]) -> bool:
+    return any(name.endswith((".safetensors", ".safetensors.index.json")) for name in names)
+
+
+def read_folder(folder: Folder) -> Checkpoint:
+    names = folder.names()
+    indexes = [name for name in names if name.endswith(".safetensors.index.json") or name == _MINDSPORE_INDEX]
+    if indexes:
+        index = INDEX_NAME if INDEX_NAME in indexes else indexes[0]
+        checkpoint = read_index(folder, folder.file(index))
+        unlisted = _SINGLE_NAME in names and str(folder.path / _SINGLE_NAME) not in folder.used
+        if unlisted or (len(indexes) > 1 and index != INDEX_NAME):
+            raise RedistError(f"{folder.path}: it holds more than one checkpoint; give one's file or index")
+        return checkpoint
+    files = [_SINGLE_NAME] if _SINGLE_NAME in names else [n for n in names if n.endswith(".safetensors")]
+    if engine := next(filter(_OF_AN_ENGINE.fullmatch, files), None):
+        raise RedistError(
+            f"{folder.path / engine}: an engine's files do not say how its tensors are cut; give one file"
+        )
+    checkpoint = Checkpoint("safetensors", folder)
+    held = _read_files(checkpoint, [folder.file(name) for name in files])
+    if all(map(_OF_A_RANK.fullmatch, files)):
+        _check_ranks(checkpoint, dict(zip(files, held)))
+    elif all(numbered := list(map(_NUMBERED.fullmatch, files))):
+        for stem, count in {(match[1], match[3]) for match in numbered if match}:
+            for number in range(1, int(count) + 1):
+                folder.file(f"{stem}-{number:05}-of-{count}.safetensors")
+    elif len(files) > 1:
+        checkpoint.notes.append("There is no index, so a missing file cannot be noticed.")
+    return checkpoint
+
+
+def read_file(folder: Folder, file: Extent) -> Checkpoint:
+    checkpoint = Checkpoint("safetensors", folder)
+    _read_files(checkpoint, [file])
+    if _NUMBERED.fullmatch(Path(file.path).name):
+        checkpoint.notes.append("Only this file was read; give its folder to read those that go with it.")
+    return checkpoint
+
+
+def read_index(folder: Folder, index: Extent) -> Checkpoint:
+    checkpoint, places = Checkpoint("safetensors", folder), weight_map(Path(index.path))
+    names = sorted(set(places.values()))
+    if Path(index.path).name == _MINDSPORE_INDEX and _MINDSPORE_EXTRAS in folder.names():
+        names.append(_MINDSPORE_EXTRAS)
+    with located(index.path):
+        files = [folder.file(name) for name in names]
+    held = dict(zip(names, _read_files(checkpoint, files)))
+    for tensor, name in places.items():
+        if tensor not in held[name]:
+            raise RedistError(
+                f"{folder.path / name}: the index puts {tensor} here, but the file lacks it; "
+                "they are from different runs"
+            )
+    return checkpoint
+
+
+def _read_files(checkpoint: Checkpoint, files: Sequence[Extent]) -> list[set[str]]:
+    """Adds the files' tensors, and gives the names in each."""
+    by_file = [entries(file, checkpoint) for file in files]
+    # No file keeps a whole tensor's shape, so it is that of the box around its shards.
+    shapes: dict[str, Sizes] = {}
+    for name, _, shard in (entry for found in by_file for entry in found):
+        end = tuple(map(int.__add__, shard.start, shard.shape))
+        shapes[name] = tuple(map(max, shapes.get(name, end), end))
+    distributed = checkpoint.format != "safetensors"
+    for file, found in zip(files, by_file):
+        with parsing(file.path, _WHAT):
+            for name, dtype, shard in found:
+                checkpoint.add(name, shapes[name] if distributed else shard.shape, dtype, [shard])
+    if distributed:
+        checkpoint.notes.append(
+            "This format keeps neither whole shapes nor the number of ranks, so it cannot show that it is "
+            "complete: without the last ranks' files, tensors are too short. Check the shapes."
+        )
+    return [{entry.name for entry in found} for found in by_file]
+
+
+def entries(file: Extent, checkpoint: Checkpoint) -> list[Entry]:
+    with opened(file, _WHAT) as source:
+        header = read_header(Path(file.path))
+        first = 8 + int.from_bytes(source.read(0, 8), "little")
+        metadata = header.pop("__metadata__", None) or {}
+        places = json.loads(metadata.get("DCP_SHARDING_INFO", "{}"))
+        spans = {checked_name(name): sizes(entry["data_offsets"]) for name, entry in header.items()}
+        end = 0
+        for start, stop in sorted(spans.values()):
+            if start != end:
+                raise ValueError("its tensors overlap or leave gaps")
+            end = stop
+        if source.extent(0, first + end).nbytes < file.nbytes:
+            raise ValueError("there are bytes after its last tensor")
+        checksum = _checksum(file, first, spans, metadata)
+        found = []
+        for name, (start, stop) in spans.items():
+            with located(name):
+                dtype, shape = _dtype_and_shape(header[name], metadata.get(name))
+                if math.prod(shape) * ITEMSIZE[dtype] != stop - start:
+                    raise RedistError(
+                        f"{dtype} {list(shape)} does not take the {stop - start:,} bytes stated"
+                    )
+            at = sizes(places[name]["saved_offsets"]) if places else None
+            extent = Extent(file.path, first + start, stop - start, checksum)
+            found.append(Entry(name, dtype, dense_shard(extent, shape, at)))
+    if places and (_OF_A_RANK.fullmatch(Path(file.path).name) or any(any(e.shard.start) for e in found)):
+        checkpoint.format = "distributed safetensors"
+    checkpoint.unread |= dict.fromkeys(f"__metadata__.{key}" for key in metadata if key not in _OWN_METADATA)
+    return found
+
+
+def _dtype_and_shape(entry: Mapping[str, Any], remark: Any) -> tuple[str, Sizes]:
+    dtype = SAFETENSORS_DTYPES[one_of("dtype", entry["dtype"], SAFETENSORS_DTYPES)]
+    shape = sizes(entry["shape"])
+    if dtype == _FLOAT4 and shape and shape[-1] % 2 == 0:
+        return _FLOAT4_PAIR, (*shape[:-1], shape[-1] // 2)
+    if dtype not in ITEMSIZE or remark == "Int4":
+        raise RedistError("its elements do not fill whole bytes; save it packed, as uint8")
+    return dtype, shape
+
+
+def _checksum(file: Extent, first: int, spans: Mapping[str, Sizes], metadata: Any) -> Checksum | None:
+    """MindSpore's, of each name and its tensor in alphabetical order."""
+    if "crc_num" not in metadata:
+        return None
+    covers: list[range | bytes] = []
+    for name, (start, stop) in sorted(spans.items()):
+        covers += name.encode(), range(first + start, first + stop)
+    return Checksum(file.path, int(metadata["crc_num"]), tuple(covers))
+
+
+def _check_ranks(checkpoint: Checkpoint, held: Mapping[str, set[str]]) -> None:
+    """A rank writes no file for a group of tensors that it holds nothing of, so only some gaps are faults."""
+    shards = Counter(name for names in held.values() for name in names)
+    ranks: dict[int, dict[int, set[str]]] = defaultdict(dict)
+    counts = set()
+    for file, names in held.items():
+        rank, number, count = map(int, re.findall(r"\d+", file))
+        ranks[rank][number] = {name for name in names if shards[name] > 1}
+        counts.add(count)
+    if len(counts) > 1:
+        raise RedistError(
+            f"{checkpoint.folder.path}: the files are from runs that wrote {sorted(counts)} each"
+        )
+
+    def need(rank: int, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            checkpoint.folder.file(f"shard-{rank:05}-model-{number:05}-of-{count:05}.safetensors")
+
+    checkpoint.cause_of_holes = (
+        f"a file is missing, such as shard-{max(ranks) + 1:05}-model-00001-of-{count:05}.safetensors"
+    )
+    need(1, set(range(1, count + 1)).difference(*ranks.values()))
+    for rank in range(1, max(ranks) + 1):
+        if rank not in ranks:
+            need(rank, [1])
+        for other in ranks.values():
+            # Ranks that share the same tensors in the files that both have belong to one group.
+            lacking = other.keys() - ranks[rank].keys()
+            if lacking and all(names and other.get(n) == names for n, names in ranks[rank].items()):
+                need(rank, [number for number in sorted(lacking) if other[number] or len(ranks) == 2])
+
+
+def file_items(tiles: Sequence[Tile], framework: str) -> list[Item]:
+    """Wider dtypes come first, so that every tensor is aligned."""
+    tiles = sorted(tiles, key=lambda tile: -ITEMSIZE[tile.dtype])
+    header: dict[str, Any] = {"__metadata__": {"format": framework}}
+    end = 0
+    for tile in tiles:
+        if tile.dtype not in _CODES or tile.name in header:
+            raise RedistError(f"safetensors cannot hold {tile.name} ({tile.dtype}); use --to dcp or --only")
+        shape = (
+            [*tile.shape[:-1], 2 * math.prod(tile.shape[-1:])] if tile.dtype == _FLOAT4_PAIR else tile.shape
+        )
+        offsets = [end, end := end + tile.nbytes]
+        header[tile.name] = {"dtype": _CODES[tile.dtype], "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little") + text, *tiles]
+
+
+def write_whole(contents: Contents) -> Files:
+    groups, files, places = in_files(contents.ranks[0]), Files(), dict[str, str]()
+    for number, tiles in enumerate(groups, 1):
+        name = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else _SINGLE_NAME
+        files[name] = file_items(tiles, "pt")
+        places |= dict.fromkeys([tile.name for tile in tiles], name)
+    index = {"metadata": {"total_size": sum(tile.nbytes for tile in contents.ranks[0])}, "weight_map": places}
+    return files | {INDEX_NAME: [f"{json.dumps(index, indent=2)}\n".encode()]}
+
+
+def write_ranks(contents: Contents) -> Files:
+    return {
+        f"model-rank-{rank}-part-{part}.safetensors": file_items(tiles, "pt")
+        for rank, held in enumerate(contents.ranks)
+        for part, tiles in enumerate(in_files(held))
+    }

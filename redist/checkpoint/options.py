@@ -1,0 +1,54 @@
+"""Those of `convert`'s arguments that shape the output."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+from redist.base.dtypes import KIND, dtype_name
+from redist.base.files import parse_toml, read_text
+from redist.checkpoint.formats import WRITERS
+from redist.errors import RedistError, check_keys, listed, located, one_of, whole_number
+from redist.model.mapping_rules import read_rules
+from redist.model.patterns import spelled_out
+
+
+class Options(NamedTuple):
+    to: str
+    dtype: Any
+    only: Any
+    rules: Any
+    recipe: str | None
+    tp: int | None
+    expert_parallel: bool
+    config: Any
+    source_strategy: Any
+    target_strategy: Any
+
+    def checked(self) -> Options:
+        """With the dtype by its name, `only` as a tuple, and the rules as tables."""
+        one_of("format", self.to, WRITERS)
+        dtype = None if self.dtype is None else dtype_name(self.dtype)
+        if dtype and KIND[dtype] != "float":
+            raise RedistError(f"--dtype casts floating-point tensors, so it cannot be {dtype}")
+        if self.recipe is None and (self.tp is not None or self.expert_parallel or self.to == "ranks"):
+            raise RedistError("--to ranks, --tp and --expert-parallel need a recipe, such as --recipe vllm")
+        if self.tp is not None and whole_number("--tp", self.tp, 1) > 1 and self.to != "ranks":
+            raise RedistError("--tp cuts tensors for an engine's ranks, so it needs --to ranks")
+        if self.target_strategy is not None and not self.to.startswith("mindspore"):
+            raise RedistError("--target-strategy needs --to mindspore or --to mindspore-safetensors")
+        only = (self.only,) if isinstance(self.only, str) else self.only
+        only = ("*",) if only is None else listed("only", only)
+        for pattern in only:
+            spelled_out(pattern)
+        return self._replace(dtype=dtype, only=only, rules=_tables(self.rules))
+
+
+def _tables(rules: Any) -> tuple[Any, ...]:
+    if not isinstance(rules, str | os.PathLike):
+        read_rules(tables := listed("rules", () if rules is None else rules))
+        return tables
+    text = read_text(rules)
+    with located(str(rules)):
+        check_keys(record := parse_toml(text), ("rules",), ("about",))
+        return _tables(listed("rules", record["rules"]))

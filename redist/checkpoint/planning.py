@@ -1,0 +1,133 @@
+"""From a source and options to a proved list of jobs. Nothing is written here."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from redist.base.dtypes import ITEMSIZE
+from redist.checkpoint import jobs
+from redist.checkpoint.companions import CONFIG, companions, other_files
+from redist.checkpoint.files import Folder
+from redist.checkpoint.filling import Filling
+from redist.checkpoint.formats import WRITERS, read_checkpoint
+from redist.checkpoint.options import Options
+from redist.checkpoint.output import Contents, Files, Item, Tail, Tile, nbytes_of
+from redist.checkpoint.reports import Conversion, TensorInfo
+from redist.checkpoint.stored import Checkpoint
+from redist.checkpoint.targets import target_of
+from redist.errors import RedistError, shown
+from redist.model.patterns import first_matches
+
+
+class Plan(NamedTuple):
+    report: Conversion
+    jobs: list[jobs.Job]
+    filling: Filling
+    folder: Folder
+    fingerprint: str
+
+
+def planned(source: Path, output: Path, options: Options) -> Plan:
+    checkpoint, writer = read_checkpoint(source, options.source_strategy), WRITERS[options.to]
+    carried = companions(checkpoint.folder)
+    if options.config is not None:
+        carried[CONFIG] = checkpoint.folder.file(os.path.abspath(options.config), trusted=True)
+    chosen = _chosen(checkpoint, options.only)
+    sources = [name for name in checkpoint.tensors if name in chosen]
+    values = {name: v for name, v in checkpoint.values.items() if name in chosen and writer.holds(v)}
+
+    mapping, ranks, extra_files, notes = target_of(checkpoint, sources, options, carried.get(CONFIG))
+    filling = Filling(checkpoint, mapping)
+    files = writer.files(Contents(ranks, values, checkpoint.nesting)) | extra_files
+    files |= {name: [extent] for name, extent in carried.items() if name not in files}
+    all_jobs = jobs.in_jobs(jobs.with_checks(filling, _writes(files, filling, list(mapping.targets))))
+
+    left_out = dict.fromkeys(mapping.unused, "the mapping does not use them")
+    left_out |= _left_out(checkpoint, chosen, values, options.to)
+    if source.is_dir():
+        left_out |= dict.fromkeys(other_files(checkpoint.folder), "they are other files")
+    shards = Counter(tile.name for tiles in ranks for tile in tiles)
+    report = Conversion(
+        checkpoint.format,
+        options.to,
+        str(output),
+        {
+            name: TensorInfo(shape, dtype, math.prod(shape) * ITEMSIZE[dtype], shards[name])
+            for name, (shape, dtype) in mapping.targets.items()
+        },
+        {name: sum(map(nbytes_of, items)) for name, items in files.items()},
+        sum(checkpoint.tensors[name].nbytes for name in sources if name not in left_out),
+        tuple(carried),
+        left_out,
+        (*checkpoint.notes, *notes),
+    )
+    digest = hashlib.sha256()
+    for fact in _facts(checkpoint, options, files, all_jobs):
+        digest.update(fact if isinstance(fact, bytes) else ascii(fact).encode())
+    return Plan(report, all_jobs, filling, checkpoint.folder, digest.hexdigest()[:32])
+
+
+def _chosen(checkpoint: Checkpoint, only: Collection[str]) -> set[str]:
+    names = [*checkpoint.tensors, *checkpoint.values, *checkpoint.unread]
+    if "*" in only:
+        return set(names)
+    chosen = set()
+    for pattern in only:
+        try:
+            matches = first_matches({pattern: None, "*": None}, names)
+        except RedistError:
+            raise RedistError(
+                f"--only {shown(pattern)} matches nothing; names look like {shown(names[0])}, * is any text"
+            ) from None
+        chosen |= {name for name in names if matches[name] == pattern}
+    if chosen.isdisjoint(checkpoint.tensors):
+        raise RedistError("--only matches no tensor; `redist inspect` lists them")
+    return chosen
+
+
+def _left_out(checkpoint: Checkpoint, chosen: set[str], kept: Collection[str], to: str) -> dict[str, str]:
+    reasons = {}
+    for name in [*checkpoint.tensors, *checkpoint.values, *checkpoint.unread]:
+        if name not in chosen:
+            reasons[name] = "--only does not match them"
+        elif name in checkpoint.unread:
+            reasons[name] = "they are neither tensors nor plain values that all ranks share"
+        elif name in checkpoint.values and name not in kept:
+            reasons[name] = f"{to} cannot hold them"
+    return reasons
+
+
+def _writes(files: Files, filling: Filling, names: list[str]) -> list[jobs.Write]:
+    """In the order of their tensors, so that all ranks' files take a source while it is cached."""
+    order, writes = {name: number for number, name in enumerate(names)}, []
+    for file, items in files.items():
+        at, place = 0, -1
+        for item, following in zip(items, [*items[1:], None]):
+            runs: list[tuple[Item, ...]]
+            if not isinstance(item, Tile):
+                runs = [] if isinstance(item, Tail) else [(item,)]
+            elif isinstance(following, Tail):  # one job must see all the bytes of a checksum
+                runs = [(*filling.windows(item), following)]
+            else:
+                runs = [(window,) for window in filling.windows(item)]
+            place = order[item.name] if isinstance(item, Tile) else place
+            for run in runs:
+                writes.append((place, jobs.Write(file, at, nbytes := sum(map(nbytes_of, run)), run)))
+                at += nbytes
+    return [write for _, write in sorted(writes, key=lambda pair: pair[0])]
+
+
+def _facts(checkpoint: Checkpoint, options: Options, files: Files, all_jobs: list[jobs.Job]) -> Iterator[Any]:
+    """All that decides the output's bytes. It is the same wherever a machine mounts the files."""
+    yield [(Path(path).name, *status) for path, status in checkpoint.folder.used.items()]
+    yield options._replace(config=None, source_strategy=None, target_strategy=None)
+    if options.source_strategy is not None:
+        yield [shard[1:] for tensor in checkpoint.tensors.values() for shard in tensor.shards]
+    yield from (item for items in files.values() for item in items if isinstance(item, bytes))
+    yield [(len(job.steps), job.nbytes) for job in all_jobs]

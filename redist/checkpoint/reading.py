@@ -1,0 +1,79 @@
+"""Tensors' bytes, read a little at a time.
+
+Files are read and not mapped: mapped pages count as the process's memory, and a file that shrinks or a
+network that fails would kill it with a signal.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32  # ten times as fast as the standard one
+
+from redist.base.files import reading
+from redist.checkpoint.files import Checksum, Extent
+from redist.checkpoint.stored import Sizes, span
+from redist.errors import RedistError
+
+BLOCK_BYTES = 2**19  # stays in a core's cache
+_CHEAP_GAP_BYTES = 2**15  # reading through less costs less than another call
+
+
+def read_box(extent: Extent, offset: int, strides: Sizes, into: np.ndarray) -> None:
+    """Fill an array from the elements at `offset + index · strides` of an extent."""
+    bits = into.view(f"V{into.itemsize}" if into.itemsize > 8 else f"u{into.itemsize}")
+    # In the file's order, so that a transposed box is read in runs too.
+    order = sorted(range(into.ndim), key=lambda dim: -strides[dim])
+    with reading(extent.path), open(extent.path, "rb", buffering=0) as file:
+        start = extent.start + offset * into.itemsize
+        _read_box(
+            file.fileno(), extent.path, start, tuple(strides[dim] for dim in order), bits.transpose(order)
+        )
+
+
+def _read_box(descriptor: int, path: str, start: int, strides: Sizes, into: np.ndarray) -> None:
+    width, steps = into.itemsize, tuple(stride * into.itemsize for stride in strides)
+    if into.flags.c_contiguous and all(n == 1 or a == b for n, a, b in zip(into.shape, steps, into.strides)):
+        return _read_exactly(descriptor, path, start, into)
+    inner = span(into.shape[1:], strides[1:]) * width
+    if inner > BLOCK_BYTES or steps[0] - inner > _CHEAP_GAP_BYTES:
+        for row in range(len(into)):
+            _read_box(descriptor, path, start + row * steps[0], strides[1:], into[row, ...])
+        return None
+    rows = (BLOCK_BYTES - inner) // max(1, steps[0]) + 1
+    block = np.empty(min(rows - 1, len(into) - 1) * steps[0] + inner, np.uint8)
+    for row in range(0, len(into), rows):
+        some = into[row : row + rows]
+        _read_exactly(descriptor, path, start + row * steps[0], block[: (len(some) - 1) * steps[0] + inner])
+        some[...] = np.ndarray(some.shape, some.dtype, block, 0, steps)
+    return None
+
+
+def _read_exactly(descriptor: int, path: str, start: int, into: np.ndarray) -> None:
+    rest = into.reshape(-1).view(np.uint8).data
+    while rest:
+        if not (count := os.preadv(descriptor, [rest], start)):
+            raise RedistError(
+                f"{path}: the file became shorter while it was read; wait for its writer to end"
+            )
+        rest, start = rest[count:], start + count
+
+
+def blocks(path: str, place: range) -> Iterator[np.ndarray]:
+    """Each block is overwritten by the next."""
+    block = np.empty(min(BLOCK_BYTES, len(place)), np.uint8)
+    with reading(path), open(path, "rb", buffering=0) as file:
+        for start in place[::BLOCK_BYTES]:
+            _read_exactly(file.fileno(), path, start, some := block[: place.stop - start])
+            yield some
+
+
+def check_checksum(checksum: Checksum) -> None:
+    crc = 0
+    for covered in checksum.covers:
+        for block in blocks(checksum.path, covered) if isinstance(covered, range) else [covered]:
+            crc = crc32(block, crc)
+    if crc != checksum.crc:
+        raise RedistError(f"{checksum.path}: its checksum fails; the file is damaged, so copy it again")

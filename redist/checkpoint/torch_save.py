@@ -1,0 +1,120 @@
+"""`torch.save` archives: a pickle, and one member of the zip for each storage that it names."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from redist.base.dtypes import ITEMSIZE, numpy_dtype
+from redist.checkpoint.files import Extent, OpenFile
+from redist.checkpoint.records import STORAGES, Record, is_record, pickled
+from redist.checkpoint.stored import Shard, Sizes, sizes
+from redist.checkpoint.unpickling import unpickled
+from redist.checkpoint.zips import Zip, ZipFrame
+from redist.errors import RedistError
+from redist.program import row_major
+
+MAX_EXPANDED_ELEMENTS = 2**24
+_SMALL_PICKLE_BYTES = 1024
+_STORAGE_OF = {dtype: kind for kind, dtype in STORAGES.items() if kind != "Untyped"}
+# Most chunks of a distributed checkpoint share their pickle with many others.
+_unpickled_once = lru_cache(1024)(unpickled)
+
+Keys = tuple[str | int, ...]
+
+
+class View(NamedTuple):
+    """A stored tensor, as a shard at the origin."""
+
+    dtype: str
+    shard: Shard
+
+
+class Archive:
+    def __init__(self, file: OpenFile, extent: Extent, *, strict: bool = True) -> None:
+        self._zip = Zip(file, extent)
+        if "byteorder" in self._zip.members and self._zip.read("byteorder") != b"little":
+            raise RedistError("the archive is big-endian; save it again on a little-endian machine")
+        data = self._zip.read("data.pkl")
+        self.root = (_unpickled_once if len(data) < _SMALL_PICKLE_BYTES else unpickled)(data, strict=strict)
+
+    def view(self, value: Any) -> View:
+        record = unwrapped(value)
+        if not is_tensor(record):
+            raise ValueError("something else stands where a tensor should")
+        storage, offset, shape, strides, _, _, *more = record.args
+        _, kind, key, _, _ = storage.args
+        dtype = (
+            more.pop(0).name if record.name.endswith("v3") else STORAGES[kind.name.removesuffix("Storage")]
+        )
+        if any(more):
+            raise RedistError("a tensor is a conjugate or negative view; resolve it before saving")
+        extent, shape = self._zip.extent(f"data/{key}"), sizes(shape)
+        if math.prod(shape) > max(MAX_EXPANDED_ELEMENTS, extent.nbytes // ITEMSIZE[dtype]):
+            raise RedistError(f"a tensor of shape {list(shape)} is stored in only {extent.nbytes:,} bytes")
+        return View(dtype, Shard(extent, (0,) * len(shape), shape, sizes([offset])[0], sizes(strides)))
+
+    def scalar(self, value: Any) -> Any:
+        dtype, shard = self.view(value)
+        start = shard.extent.start + shard.offset * ITEMSIZE[dtype]
+        return np.frombuffer(self._zip.file.read(start, ITEMSIZE[dtype]), numpy_dtype(dtype)).item()
+
+
+def check_archive(file: OpenFile, extent: Extent) -> None:
+    """Check the CRCs of an archive that is not unpickled."""
+    archive = Zip(file, extent)
+    for name in archive.members:
+        archive.read(name)
+
+
+def unwrapped(value: Any) -> Any:
+    """A parameter, or a tensor with attributes of its own, is pickled around the plain tensor."""
+    for _ in range(2):
+        if is_record(value, "_rebuild_parameter", "_rebuild_parameter_with_state"):
+            value = value.args[0]
+        elif is_record(value, "_rebuild_from_type_v2") and is_tensor(value.args[0]):
+            value = Record(value.args[0].name, value.args[2])
+    return value
+
+
+def is_tensor(value: Any) -> bool:
+    return is_record(value, "_rebuild_tensor_v2", "_rebuild_tensor_v3")
+
+
+def leaves(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """A nested state dict, flattened as PyTorch's distributed checkpoints flatten it."""
+    if type(value) is dict:
+        for key, item in value.items():
+            yield from leaves(item, (*keys, str(key)))
+    elif type(value) is list and any(type(item) in (dict, list, Record) for item in value):
+        for index, item in enumerate(value):
+            yield from leaves(item, (*keys, index))
+    else:
+        yield keys, unwrapped(value)
+
+
+def flat_name(keys: Keys) -> str:
+    return ".".join(map(str, keys))
+
+
+@lru_cache(1024)
+def tensor_frame(shape: Sizes, dtype: str) -> ZipFrame:
+    """The archive of one tensor, around the tensor's bytes."""
+    nbytes = math.prod(shape) * ITEMSIZE[dtype]
+    if dtype in _STORAGE_OF:
+        kind, count, version, more = f"torch.{_STORAGE_OF[dtype]}Storage", math.prod(shape), 2, []
+    else:
+        kind, count, version, more = "torch.storage.UntypedStorage", nbytes, 3, [Record(f"torch.{dtype}")]
+    storage = Record("storage", ("storage", Record(kind), "0", "cpu", count))
+    args = storage, 0, shape, row_major(shape), False, Record("collections.OrderedDict", ()), *more
+    root = pickled(Record(f"torch._utils._rebuild_tensor_v{version}", args))
+    return ZipFrame({"data.pkl": root, "byteorder": b"little", "version": b"3\n"}, "data/0", nbytes)
+
+
+def value_archive(value: Any) -> bytes:
+    frame = ZipFrame({"data.pkl": pickled(value), "version": b"3\n"}, "empty", 0)
+    return frame.head + frame.tail(0)

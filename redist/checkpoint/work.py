@@ -1,0 +1,125 @@
+"""The folder beside the output in which a conversion works, and from which it resumes.
+
+    OUTPUT.redist-partial/run-FINGERPRINT/files/   becomes OUTPUT by one rename
+    OUTPUT.redist-partial/run-FINGERPRINT/done/    an empty file for each job that is safely on disk
+
+Processes share it without locks, which many cluster file systems lack: every change is one rename or one
+new name, and a job that is done twice writes the same bytes twice.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from redist.errors import RedistError
+
+SUFFIX = ".redist-partial"
+
+
+class OtherWorkError(RedistError):
+    """The folder is another conversion's, so this refusal must leave it alone."""
+
+
+def work_folder(output: Path) -> Path:
+    return output.with_name(output.name + SUFFIX)
+
+
+def check_absent(output: Path) -> None:
+    if os.path.lexists(output):
+        raise RedistError(f"{output}: it exists, and is never overwritten; choose another name, or remove it")
+
+
+def discard(output: Path) -> None:
+    """Runs are renamed first, so that no process goes on with one that is half removed."""
+    folder = work_folder(output)
+    if folder.is_symlink():
+        return
+    for run in folder.glob("run-*"):
+        with suppress(FileNotFoundError):
+            run.rename(folder / f"old-{os.urandom(8).hex()}")
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+class Run:
+    """One conversion's unfinished output. The fingerprint covers its source and its options."""
+
+    def __init__(self, output: Path, fingerprint: str, sizes: Mapping[str, int]) -> None:
+        self._output, self._sizes = output, sizes
+        self._path = work_folder(output) / f"run-{fingerprint}"
+        self.files = self._path / "files"
+
+    def begin(self, *, shared: bool) -> bool:
+        """Makes the files at their full sizes, unless they are there. Says whether other work was dropped."""
+        if self._path.parent.is_symlink():
+            raise RedistError(f"{self._path.parent}: the work folder must not be a link; remove it")
+        if (dropped := self._is_other_work()) and not shared:
+            discard(self._output)
+        elif not dropped and not self._path.exists():
+            self._lay_out()
+        if shared and self._is_other_work():
+            raise OtherWorkError(
+                f"{self._path.parent}: it holds work on another source, or with other options; "
+                "give every part the same ones, or remove the folder"
+            )
+        if dropped:
+            self._lay_out()
+        return dropped
+
+    def _is_other_work(self) -> bool:
+        if any(run != self._path for run in self._path.parent.glob("run-*")):
+            return True
+        return self._path.exists() and not all(
+            (self.files / name).is_file() and (self.files / name).stat().st_size == size
+            for name, size in self._sizes.items()
+        )
+
+    def _lay_out(self) -> None:
+        draft = self._path.with_name(f"new-{os.urandom(8).hex()}")
+        (draft / "done").mkdir(parents=True)
+        for name, size in self._sizes.items():
+            (path := draft / "files" / name).parent.mkdir(parents=True, exist_ok=True)
+            with path.open("xb") as file:
+                file.truncate(size)
+        try:
+            draft.rename(self._path)
+        except OSError:
+            shutil.rmtree(draft, ignore_errors=True)
+            if not self._path.exists():  # otherwise another part was quicker
+                raise
+
+    def done(self) -> set[str]:
+        return set(os.listdir(self._path / "done")) if self._path.exists() else set()
+
+    def mark(self, name: str) -> None:
+        (self._path / "done" / name).touch()
+
+    def is_gone(self) -> bool:
+        return not self.files.exists()
+
+    def publish(self, needed: Collection[str]) -> bool:
+        """Makes the output appear if all of `needed` is done. Of parts that end together, any may do it."""
+        try:
+            if self.is_gone() or not self.done().issuperset(needed):
+                return self.is_gone() and self._output.exists()
+            for folder in {self.files, *((self.files / name).parent for name in self._sizes)}:
+                _sync(folder)
+            if os.path.lexists(self._output) and not self.is_gone():
+                check_absent(self._output)
+            self.files.rename(self._output)
+        except FileNotFoundError:
+            if not self._output.exists():
+                raise
+        _sync(self._output.parent)
+        discard(self._output)
+        return True
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    with suppress(OSError):  # some network file systems cannot sync a folder
+        os.fsync(descriptor)
+    os.close(descriptor)

@@ -1,0 +1,162 @@
+"""Killed runs, full disks, and parts that share one conversion."""
+
+import errno
+import itertools
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from redist import RedistError
+from redist.checkpoint import convert
+from tests.checkpoint.helpers import SAMPLES, change, contents, copy_of, expected
+
+SOURCE = SAMPLES / "dcp_fsdp_adam"
+# Forks a conversion that is killed at its nth call of a function of `os`, for each n until one ends.
+KILLER = """
+import itertools, os, signal, sys
+from redist.checkpoint import convert
+source, folder, function, step = sys.argv[1:]
+convert(source, f"{folder}/whole", to="dcp")
+for n in itertools.count(0, int(step)):
+    if not (child := os.fork()):
+        real, calls = getattr(os, function), itertools.count()
+        def call(*args, **options):
+            return os.kill(os.getpid(), signal.SIGKILL) if next(calls) == n else real(*args, **options)
+        setattr(os, function, call)
+        convert(source, f"{folder}/killed/{n}/out", to="dcp")
+        os._exit(0)
+    print(status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+    if status >= 0:
+        break
+"""
+
+
+@pytest.fixture
+def whole(tmp_path_factory):
+    convert(SOURCE, output := tmp_path_factory.mktemp("whole") / "out", to="dcp")
+    return contents(output)
+
+
+def writes_counted(monkeypatch, room=None):
+    """A list of the bytes written. After `room` bytes, the disk is full."""
+    real, written = os.pwrite, []
+
+    def pwrite(descriptor, data, at):
+        if room is not None and sum(written) >= room:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        written.append(real(descriptor, data if room is None else data[: room - sum(written)], at))
+        return written[-1]
+
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    return written
+
+
+@pytest.mark.parametrize(("function", "step"), [("pwrite", 23), ("mkdir", 2), ("rename", 1)])
+def test_a_killed_run_leaves_a_whole_output_or_none_and_resumes(function, step, tmp_path):
+    command = [sys.executable, "-c", KILLER, SOURCE, tmp_path, function, str(step)]
+    *killed, last = map(int, subprocess.run(command, capture_output=True, check=True).stdout.split())
+    assert len(killed) >= 3 and set(killed) == {-signal.SIGKILL} and last == 0
+    for folder in (tmp_path / "killed").iterdir():
+        assert {path.name for path in folder.iterdir()} <= {"out", "out.redist-partial"}
+        if (folder / "out").exists():
+            with pytest.raises(RedistError, match="never overwritten"):
+                convert(SOURCE, folder / "out", to="dcp")
+        else:
+            convert(SOURCE, folder / "out", to="dcp")
+        assert contents(folder / "out") == contents(tmp_path / "whole")
+        assert os.listdir(folder) == ["out"]
+
+
+@pytest.mark.parametrize("room", [0, 50_001, 120_000])
+def test_a_full_disk_keeps_the_work_and_the_rerun_does_only_the_rest(room, whole, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space left.*resumes") as caught:
+        writes_counted(patch, room)
+        convert(SOURCE, tmp_path / "out", to="dcp", memory_limit=1)
+    assert caught.value.errno == errno.ENOSPC and os.listdir(tmp_path) == ["out.redist-partial"]
+    written = writes_counted(monkeypatch)
+    done = convert(SOURCE, tmp_path / "out", to="dcp")
+    assert sum(written) < done.bytes_written - room + 20_000
+    assert ("resumed" in str(done)) == bool(room)
+    assert contents(tmp_path / "out") == whole and os.listdir(tmp_path) == ["out"]
+
+
+def test_a_limit_on_file_size_gives_status_2_and_resumes(whole, tmp_path):
+    command = f'ulimit -f 16; exec "$0" -m redist convert {SOURCE} {tmp_path}/out --to dcp'
+    run = subprocess.run(["sh", "-c", command, sys.executable], capture_output=True, text=True)
+    assert run.returncode == 2 and "resumes" in run.stderr
+    convert(SOURCE, tmp_path / "out", to="dcp")
+    assert contents(tmp_path / "out") == whole and os.listdir(tmp_path) == ["out"]
+
+
+@pytest.mark.parametrize("what", ["source", "options", "work"])
+def test_work_is_dropped_if_anything_has_changed(what, tmp_path):
+    source = copy_of("hf_sharded", tmp_path)
+    convert(source, tmp_path / "out", part="0/2")
+    options = {"only": "*.layers.*"} if what == "options" else {}
+    if what == "source":
+        row = expected("model.embed_tokens.weight", (4,), torch.float32).numpy().tobytes()
+        change(
+            next(file for file in source.glob("*.safetensors") if row in file.read_bytes()), row, bytes(16)
+        )
+    if what == "work":
+        next(tmp_path.glob("out.redist-partial/*/files/model.safetensors")).write_bytes(b"")
+    with pytest.raises(RedistError, match="other options"):
+        convert(source, tmp_path / "out", part="1/2", **options)
+    assert (tmp_path / "out.redist-partial").exists()
+    assert "dropped" in str(convert(source, tmp_path / "out", **options))
+    convert(source, tmp_path / "fresh", **options)
+    assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
+
+
+def test_a_refusal_removes_the_work_and_a_dry_run_does_not(tmp_path):
+    source = copy_of("hf_sharded", tmp_path)
+    convert(source, tmp_path / "out", part="0/2")
+    (source / "model-00001-of-00004.safetensors").unlink()
+    for dry_run in (True, False):
+        with pytest.raises(RedistError, match="missing"):
+            convert(source, tmp_path / "out", dry_run=dry_run)
+        assert (tmp_path / "out.redist-partial").exists() == dry_run
+
+
+@pytest.mark.parametrize("order", [(2, 0, 1), (1, 2, 3), (0, 0, 2, 1)])
+def test_parts_share_the_work_and_the_last_makes_the_output(order, whole, tmp_path, monkeypatch):
+    written, shares = writes_counted(monkeypatch), []
+    for index in order:
+        assert not (tmp_path / "out").exists()
+        done = convert(SOURCE, tmp_path / "out", to="dcp", part=f"{index}/3")
+        shares.append(sum(written) - sum(shares))
+        assert done.finished == (len(shares) == len(order))
+    assert sum(shares) == done.bytes_written and max(shares) < 0.45 * done.bytes_written
+    assert contents(tmp_path / "out") == whole and os.listdir(tmp_path) == ["out"]
+
+
+@pytest.mark.parametrize("count", [2, 3, 5])
+def test_parts_may_run_at_once(count, whole, tmp_path):
+    for trial in range(3):
+        output = tmp_path / str(trial) / "out"
+        with ThreadPoolExecutor(count) as pool:
+            parts = [pool.submit(convert, SOURCE, output, to="dcp", part=(i, count)) for i in range(count)]
+        assert any([part.result().finished for part in parts])
+        assert contents(output) == whole and os.listdir(output.parent) == ["out"]
+
+
+def test_the_output_waits_for_parts_that_have_nothing_to_do(tmp_path):
+    finished = [
+        convert(SOURCE, tmp_path / "out", only="*.norm.weight", part=(i, 6)).finished for i in range(6)
+    ]
+    assert finished == [False] * 5 + [True]
+
+
+def test_one_run_finishes_what_parts_began(whole, tmp_path):
+    for index in (0, 2):
+        convert(SOURCE, tmp_path / "out", to="dcp", part=(index, 4))
+    seen = []
+    assert convert(SOURCE, tmp_path / "out", to="dcp", progress=lambda *bytes: seen.append(bytes)).finished
+    assert contents(tmp_path / "out") == whole
+    assert seen[0][0] > 0.4 * seen[0][1] and seen[-1][0] == seen[-1][1]
+    assert all(a[0] <= b[0] for a, b in itertools.pairwise(seen))
