@@ -4,5 +4,15 @@ from redist.torch.dtensor import redistribute
 from redist.torch.layouts import layout_of, to_device_mesh, to_layout, to_placements
 from redist.torch.model import transfer
 from redist.torch.running import run
+from redist.torch.weight_sync import WeightSync
 
-__all__ = ["layout_of", "redistribute", "run", "to_device_mesh", "to_layout", "to_placements", "transfer"]
+__all__ = [
+    "WeightSync",
+    "layout_of",
+    "redistribute",
+    "run",
+    "to_device_mesh",
+    "to_layout",
+    "to_placements",
+    "transfer",
+]

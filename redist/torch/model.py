@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -82,34 +82,59 @@ def transfer(
         raise RedistError(f"the plan needs rank {max(ranks)}, but the job has {size} ranks")
     if rank not in ranks:
         return {}
-    fault, sources, targets, twins, home = None, {}, {}, [], _home(None, [], group)
-    try:
-        role = _role(plan, rank)
-        with located(f"rank {rank}"):
-            with located("state_dict"):
-                sources = local_tensors(
-                    {} if state_dict is None else state_dict, role.sources, rank, group, role.needless
-                )
-                check_equal(sources, role.mapping.ties.items(), "the plan has them as one tied tensor")
-            with located("out"):
-                if out is not None:
-                    targets = local_tensors(out, role.targets, rank, group)
-                    twins = _untied_twins(role, sources, targets)
-            home = _home(device, [*targets.values(), *sources.values()], group)
-    except RedistError as error:
-        fault = error
-    channel, digest = channel_for(ranks, _wire(home, group), group), key_of(plan)[0]
-    if twins := list(itertools.chain(*check_agreement(digest, fault, channel, twins))):
-        _agree_on_twins(sources, twins, digest, channel)
-
-    if out is None:
-        shards = {name: shard for name, shard in role.targets.items() if shard}
-        targets = {name: torch.empty(s.shape, dtype=s.dtype, device=home) for name, s in shards.items()}
-    sides = ((SOURCE, sources), (TARGET, targets))
-    given = {buffer_name(side, name): tensor for side, tensors in sides for name, tensor in tensors.items()}
-    with torch.inference_mode(), channel.reserved(tag_of(digest)):  # an engine's weights may need that mode
-        role.executor.run(given, home, channel, tag_of(digest))
+    targets = Transfer(plan, lambda: (state_dict, out), device, group).run()
     return targets if out is None else {name: out.get(name, tensor) for name, tensor in targets.items()}
+
+
+class Transfer:
+    """One rank's part in a transfer. Making it has all ranks check their tensors, and writes nothing.
+
+    `look_up` gives the rank's `state_dict` and `out`, or raises a RedistError, which all ranks then learn of.
+    """
+
+    def __init__(
+        self, plan: ModelPlan, look_up: Callable[[], tuple[Any, Any]], device: Any, group: Any
+    ) -> None:
+        rank, fault, twins = place_in(group)[0], None, []
+        self._sources, self._home = Tensors(), _home(None, [], group)
+        self._targets: Tensors | None = None
+        try:
+            self._role = role = _role(plan, rank)
+            with located(f"rank {rank}"):
+                state_dict, out = look_up()
+                with located("state_dict"):
+                    given = {} if state_dict is None else state_dict
+                    self._sources = local_tensors(given, role.sources, rank, group, role.needless)
+                    check_equal(
+                        self._sources, role.mapping.ties.items(), "the plan has them as one tied tensor"
+                    )
+                if out is not None:
+                    with located("out"):
+                        self._targets = local_tensors(out, role.targets, rank, group)
+                        twins = _untied_twins(role, self._sources, self._targets)
+                self._home = _home(device, [*(self._targets or {}).values(), *self._sources.values()], group)
+        except RedistError as error:
+            fault = error
+        self.channel = channel_for(model_ranks(plan), _wire(self._home, group), group)
+        self.digest = key_of(plan)[0]
+        if twins := list(itertools.chain(*check_agreement(self.digest, fault, self.channel, twins))):
+            _agree_on_twins(self._sources, twins, self.digest, self.channel)
+
+    def run(self) -> Tensors:
+        targets, tag = self._targets, tag_of(self.digest)
+        if targets is None:
+            shards = {name: shard for name, shard in self._role.targets.items() if shard}
+            targets = {n: torch.empty(s.shape, dtype=s.dtype, device=self._home) for n, s in shards.items()}
+        sides = ((SOURCE, self._sources), (TARGET, targets))
+        given = {buffer_name(side, name): tensor for side, own in sides for name, tensor in own.items()}
+        with torch.inference_mode(), self.channel.reserved(tag):  # an engine's weights may need that mode
+            self._role.executor.run(given, self._home, self.channel, tag)
+        return targets
+
+
+def whole_channel(group: Any) -> Channel:
+    """Among all the ranks of a group."""
+    return channel_for(tuple(range(place_in(group)[1])), _wire(_home(None, [], group), group), group)
 
 
 def _untied_twins(role: _Role, sources: Tensors, targets: Tensors) -> list[tuple[str, str]]:

@@ -42,6 +42,8 @@ def cut_tensor(
     shape, dim, (position, count) = fused.shape, fused.first.cut, place[:2]
     if framework.name == "vllm" and fused.is_stacked and whole_experts:
         position, count = place.ep
+        if position >= count:
+            raise RedistError(f"ep_rank is {position}, but there are {count} ranks; give the ep_size too")
         return Layout(
             Mesh({"ep": count}), shape, ["ep", *[None] * (len(shape) - 1)], uneven="balanced"
         ), position

@@ -71,6 +71,11 @@ def framework_of(recipe: Recipe, role: str) -> Framework:
     return recipe._source if role == "source" else recipe._target
 
 
+def cuts_by_place(recipe: Any, role: str) -> bool:
+    """Whether a side's plain tensors are shards, which the rank's place decides."""
+    return isinstance(recipe, Recipe) and framework_of(recipe, role).name != "hf"
+
+
 def recipe_digest(recipe: Recipe) -> str:
     """Equal for recipes that sync alike, even if their configs differ in what does not matter."""
     parts = (recipe._architecture, recipe._source.name, recipe._target.name, recipe._target.block)
