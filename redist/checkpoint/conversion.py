@@ -116,7 +116,8 @@ def _carried_out(
                 f"{folder}: another process removed it; see that one's message"
             ) from None
         resume = f"; the same command resumes from {folder}" if folder.exists() else ""
-        raise OSError(error.errno, f"cannot write {output}: {error.strerror}{resume}") from None
+        failed = f"read {error.filename}" if error.filename in plan.folder.used else f"write {output}"
+        raise OSError(error.errno, f"cannot {failed}: {error.strerror}{resume}") from None
     if not finished:
         notes.append(f"This part is done; {output} appears when all {count} are.")
     return replace(plan.report, notes=tuple(notes), finished=finished)

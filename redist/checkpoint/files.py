@@ -55,8 +55,9 @@ class Folder:
         self._bounds = [real, *(up.parent / "blobs" for up in real.parents if up.name == "snapshots")]
 
     def names(self, inner: str = "") -> list[str]:
+        """macOS puts a `._NAME` beside each file that it copies or packs."""
         with reading(self.path / inner):
-            return sorted(os.listdir(self.path / inner))
+            return sorted(name for name in os.listdir(self.path / inner) if not name.startswith("._"))
 
     def file(self, name: str, *, trusted: bool = False) -> Extent:
         """A whole file. Only a name that the user gave is `trusted`, and may be a link to anywhere."""

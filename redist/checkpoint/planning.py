@@ -97,7 +97,7 @@ def _left_out(checkpoint: Checkpoint, chosen: set[str], kept: Collection[str], t
         if name not in chosen:
             reasons[name] = "--only does not match them"
         elif name in checkpoint.unread:
-            reasons[name] = "they are neither tensors nor plain values that all ranks share"
+            reasons[name] = "they are objects, or differ from rank to rank"
         elif name in checkpoint.values and name not in kept:
             reasons[name] = f"{to} cannot hold them"
     return reasons

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32  # ten times as fast as the standard one
 
-from redist.base.files import reading
 from redist.checkpoint.files import Checksum, Extent
 from redist.checkpoint.stored import Sizes, span
 from redist.errors import RedistError
@@ -21,16 +21,25 @@ BLOCK_BYTES = 2**19  # stays in a core's cache
 _CHEAP_GAP_BYTES = 2**15  # reading through less costs less than another call
 
 
+@contextmanager
+def _opened(path: str) -> Iterator[int]:
+    """A failure stays an OSError: it may pass, so it must not cost the work done, as a refusal does."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            yield file.fileno()
+    except OSError as error:
+        error.filename = path
+        raise
+
+
 def read_box(extent: Extent, offset: int, strides: Sizes, into: np.ndarray) -> None:
     """Fill an array from the elements at `offset + index · strides` of an extent."""
     bits = into.view(f"V{into.itemsize}" if into.itemsize > 8 else f"u{into.itemsize}")
     # In the file's order, so that a transposed box is read in runs too.
     order = sorted(range(into.ndim), key=lambda dim: -strides[dim])
-    with reading(extent.path), open(extent.path, "rb", buffering=0) as file:
+    with _opened(extent.path) as descriptor:
         start = extent.start + offset * into.itemsize
-        _read_box(
-            file.fileno(), extent.path, start, tuple(strides[dim] for dim in order), bits.transpose(order)
-        )
+        _read_box(descriptor, extent.path, start, tuple(strides[dim] for dim in order), bits.transpose(order))
 
 
 def _read_box(descriptor: int, path: str, start: int, strides: Sizes, into: np.ndarray) -> None:
@@ -64,9 +73,9 @@ def _read_exactly(descriptor: int, path: str, start: int, into: np.ndarray) -> N
 def blocks(path: str, place: range) -> Iterator[np.ndarray]:
     """Each block is overwritten by the next."""
     block = np.empty(min(BLOCK_BYTES, len(place)), np.uint8)
-    with reading(path), open(path, "rb", buffering=0) as file:
+    with _opened(path) as descriptor:
         for start in place[::BLOCK_BYTES]:
-            _read_exactly(file.fileno(), path, start, some := block[: place.stop - start])
+            _read_exactly(descriptor, path, start, some := block[: place.stop - start])
             yield some
 
 

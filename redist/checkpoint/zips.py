@@ -52,7 +52,9 @@ class Zip:
             if method:
                 raise RedistError("the archive is compressed; load it and save it again with torch.save")
             if _IN_ZIP64 in (size, packed, header):
-                wide = iter(struct.iter_unpack("<Q", directory[name_at + lengths[0] + 4 :][: lengths[1] - 4]))
+                wide = iter(
+                    struct.iter_unpack("<Q", directory[name_at + lengths[0] + 4 : name_at + sum(lengths[:2])])
+                )
                 size, _, header = (
                     next(wide, [n])[0] if n == _IN_ZIP64 else n for n in (size, packed, header)
                 )

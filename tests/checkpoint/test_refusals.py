@@ -63,6 +63,7 @@ def test_the_last_rank_of_distributed_safetensors_leaves_a_hole(tmp_path):
 def test_numbered_files_are_counted_without_an_index(tmp_path):
     source = copy_of("hf_sharded", tmp_path)
     (source / "model.safetensors.index.json").unlink()
+    (source / "._model-00001-of-00004.safetensors").write_bytes(b"\0\5\26\7")
     assert compare(source, SAMPLES / "hf_sharded")
     (source / "model-00004-of-00004.safetensors").unlink()
     assert "model-00004-of-00004.safetensors: the file is missing" in refusal(source, tmp_path)

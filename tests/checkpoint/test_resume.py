@@ -85,6 +85,22 @@ def test_a_full_disk_keeps_the_work_and_the_rerun_does_only_the_rest(room, whole
     assert contents(tmp_path / "out") == whole and os.listdir(tmp_path) == ["out"]
 
 
+def test_a_read_that_fails_keeps_the_work(whole, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"cannot read .*distcp.*resumes"):
+        convert(
+            SOURCE,
+            tmp_path / "out",
+            to="dcp",
+            memory_limit=1,
+            progress=lambda *_: patch.setattr(os, "preadv", fail),
+        )
+    assert "resumed" in str(convert(SOURCE, tmp_path / "out", to="dcp"))
+    assert contents(tmp_path / "out") == whole
+
+
 def test_a_limit_on_file_size_gives_status_2_and_resumes(whole, tmp_path):
     command = f'ulimit -f 16; exec "$0" -m redist convert {SOURCE} {tmp_path}/out --to dcp'
     run = subprocess.run(["sh", "-c", command, sys.executable], capture_output=True, text=True)

@@ -5,7 +5,16 @@ import torch
 from safetensors.torch import load_file
 
 from redist.checkpoint import compare, convert, inspect
-from tests.checkpoint.helpers import SAMPLES, assert_same, contents, expected, load_dcp, load_hf, manifest
+from tests.checkpoint.helpers import (
+    SAMPLES,
+    assert_same,
+    contents,
+    copy_of,
+    expected,
+    load_dcp,
+    load_hf,
+    manifest,
+)
 
 ALL = sorted(path.name for path in SAMPLES.iterdir())
 MINDSPORE = [name for name in ALL if name.startswith("mindspore")]
@@ -120,3 +129,22 @@ def test_values_that_are_no_tensors_are_kept_or_named(sample, values, tmp_path):
 def test_a_format_that_cannot_show_that_it_is_complete_says_so(sample, tmp_path):
     assert "cannot show that it is complete" in str(inspect(SAMPLES / sample))
     assert "cannot show that it is complete" in str(convert(SAMPLES / sample, tmp_path / "out"))
+
+
+def test_flat_optimizer_state_is_left_out_by_name(tmp_path):
+    source = copy_of("per_rank_dtensor", tmp_path)
+    for rank in range(3):
+        state = {"state": {0: {"exp_avg": torch.ones(5 + rank)}}, "param_groups": [{"params": [0]}]}
+        torch.save(state, source / f"optim_world_size_3_rank_{rank}.pt")
+    done = convert(source, tmp_path / "out")
+    assert "optim.state.0.exp_avg" in done.left_out and "FSDP1" in str(done) and len(done.tensors) == 21
+
+
+def test_a_trainers_folder_is_read_with_or_without_zeros_part(tmp_path):
+    source = copy_of("hf_sharded", tmp_path)
+    (source / "latest").write_text("global_step1\r\n")
+    assert inspect(source).format == "safetensors"
+    copy_of("deepspeed_zero2/global_step1", tmp_path / "zero").rename(source / "global_step1")
+    done = convert(source, tmp_path / "out")
+    assert done.source_format == "zero" and "config.json" in done.carried
+    assert "model.safetensors.index.json" in done.left_out and "global_step1" not in done.left_out

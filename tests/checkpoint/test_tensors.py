@@ -16,7 +16,16 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from redist.base.dtypes import ITEMSIZE
 from redist.checkpoint import compare, convert, filling, inspect, output, reading
 from redist.checkpoint.formats import dcp, mindspore_files
-from tests.checkpoint.helpers import SAMPLES, assert_same, contents, load_dcp, load_hf, refusal, save_dcp
+from tests.checkpoint.helpers import (
+    SAMPLES,
+    assert_same,
+    contents,
+    load_dcp,
+    load_hf,
+    refusal,
+    resave,
+    save_dcp,
+)
 
 
 def noise(shape, dtype):
@@ -134,3 +143,11 @@ def test_an_archive_without_checksums_is_read(tmp_path):
         torch.serialization.set_crc32_options(True)
     convert(tmp_path / "model.pt", tmp_path / "out")
     assert_same(load_file(tmp_path / "out/model.safetensors"), {"w": torch.arange(5)})
+
+
+def test_sizes_and_offsets_in_zip64_are_read(tmp_path, monkeypatch):
+    torch.save(state := {"a": torch.arange(50), "b": torch.ones(1)}, tmp_path / "model.pt")
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 100)
+    resave(tmp_path / "model.pt", lambda _, data: data)
+    convert(tmp_path / "model.pt", tmp_path / "out")
+    assert_same(load_hf(tmp_path / "out"), state)

@@ -90,6 +90,17 @@ def _read_state(checkpoint: Checkpoint, files: Sequence[Extent], kind: str) -> N
                         raise RedistError(f"rank {local.rank} saved it, not rank {rank}; copy the right file")
                 else:
                     _add_value(checkpoint, name, value, files[0], rank)
+    if (
+        held
+        and kind == "optim"
+        and _is_cut(checkpoint)
+        and not any(local.cutters for name in held for local in held[name])
+    ):
+        checkpoint.notes.append(
+            "The optimizer's tensors are flat, as FSDP1 saves them, and cannot be placed."
+        )
+        checkpoint.unread |= dict.fromkeys(held)
+        return
     for name, locals_ in held.items():
         mesh = tuple(1 + max(axis) for axis in zip(*[local.coordinates for local in locals_]))
         for local in locals_:
@@ -97,6 +108,10 @@ def _read_state(checkpoint: Checkpoint, files: Sequence[Extent], kind: str) -> N
                 with located(name):
                     shards = list(_shards(local, mesh, len(files)))
                 checkpoint.add(name, local.shape, local.view.dtype, shards)
+
+
+def _is_cut(checkpoint: Checkpoint) -> bool:
+    return any(shard.shape != shape for shape, _, shards in checkpoint.tensors.values() for shard in shards)
 
 
 def _add_value(checkpoint: Checkpoint, name: str, value: Any, first: Extent, rank: int) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from redist.checkpoint.files import Extent, Folder, opened, parsing
+from redist.checkpoint.formats.safetensors import has_safetensors
 from redist.checkpoint.records import is_plain
 from redist.checkpoint.stored import Checkpoint, Shard, Sizes, checked_name, flat_shards, sizes
 from redist.checkpoint.torch_save import Archive, View, flat_name, is_tensor, leaves, unwrapped
@@ -55,7 +56,10 @@ class _Model(NamedTuple):
 
 
 def has_zero(names: Sequence[str]) -> bool:
-    return "latest" in names or any(name.endswith(("_model_states.pt", "_optim_states.pt")) for name in names)
+    """transformers' Trainer saves safetensors beside ZeRO's folder, which people often remove later."""
+    if "latest" in names:
+        return any(name.startswith("global_step") for name in names) or not has_safetensors(names)
+    return any(name.endswith(("_model_states.pt", "_optim_states.pt")) for name in names)
 
 
 def read(folder: Folder) -> Checkpoint:
@@ -95,6 +99,8 @@ def _step_folder(folder: Folder) -> str:
         return ""
     with opened(folder.file("latest"), "the name of a folder") as file:
         step = checked_name(file.read(0, min(file.nbytes, 4096)).decode("utf-8-sig").strip())
+        if not step:
+            raise RedistError("it is empty; give one step's folder")
         folder.check_inside(step)
     return step
 
