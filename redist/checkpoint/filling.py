@@ -65,11 +65,11 @@ class Filling:
         return Shard(extent, (0,) * len(part.shape), part.shape, part.offset, part.strides)
 
     def windows(self, tile: Tile) -> Iterator[Tile]:
-        quantisation = self._mapping.quantised.get(tile.name)
+        quantisation = self._mapping.quantised.get(tile.target)
         rows = quantisation.block[-2] if quantisation and len(tile.shape) > 1 else 1
         for window in cut(tile, WINDOW_ELEMENTS * ITEMSIZE[tile.dtype], rows):
             for box in window.boxes if quantisation else ():
-                self._conversion.check_blocks(tile.name, box.start, box.shape)
+                self._conversion.check_blocks(tile.target, box.start, box.shape)
             yield window
 
     def extents(self, name: str) -> list[Extent]:
@@ -79,8 +79,10 @@ class Filling:
     def filled(self, window: Tile) -> np.ndarray:
         """The window's bytes."""
         arrays = {_WINDOW: np.empty(window.nbytes // ITEMSIZE[window.dtype], numpy_dtype(window.dtype))}
+        if window.constant is not None:
+            arrays[_WINDOW][...] = window.constant
         for box in window.boxes:
-            program = self._conversion.program(window.name, _box(box, _WINDOW))
+            program = self._conversion.program(window.target, _box(box, _WINDOW))
             for work in program.rounds[0].work:
                 if rest := self._after_reading(work, arrays):
                     execute({0: Program(program.buffers, (Round(work=(rest,)),))}, {0: arrays})

@@ -60,7 +60,7 @@ def with_checks(filling: Filling, writes: Iterable[Write]) -> Iterator[Step]:
         yield from new_checksums([overlap.first.extent, overlap.second.extent], seen)
         yield overlap
     for write in writes:
-        for name in {item.name for item in write.items if isinstance(item, Tile)} - names:
+        for name in {item.target for item in write.items if isinstance(item, Tile)} - names:
             names.add(name)
             yield from new_checksums(filling.extents(name), seen)
         yield write

@@ -37,6 +37,8 @@ class Options(NamedTuple):
             raise RedistError("--tp cuts tensors for an engine's ranks, so it needs --to ranks")
         if self.target_strategy is not None and not self.to.startswith("mindspore"):
             raise RedistError("--target-strategy needs --to mindspore or --to mindspore-safetensors")
+        if self.target_strategy is not None and self.recipe is not None:
+            raise RedistError("give --recipe or --target-strategy, not both")
         only = (self.only,) if isinstance(self.only, str) else self.only
         only = ("*",) if only is None else listed("only", only)
         for pattern in only:

@@ -18,12 +18,17 @@ IN_MEMORY = Extent("", 0, 0)
 
 
 class Tile(NamedTuple):
-    """A dense array of `shape`, made of boxes of the target tensor `name`."""
+    """A dense array that a file stores as `name`. It is made of boxes of the mapping's tensor `target`.
+
+    One without boxes is empty, or a `constant`.
+    """
 
     name: str
     dtype: str
     shape: Sizes
+    target: str
     boxes: tuple[Shard, ...]
+    constant: float | None = None
 
     @property
     def nbytes(self) -> int:
@@ -54,13 +59,13 @@ def nbytes_of(item: Item) -> int:
 
 
 def whole_tile(name: str, dtype: str, shape: Sizes) -> Tile:
-    return Tile(name, dtype, shape, () if 0 in shape else (dense_shard(IN_MEMORY, shape),))
+    return Tile(name, dtype, shape, name, () if 0 in shape else (dense_shard(IN_MEMORY, shape),))
 
 
 def rank_tile(name: str, dtype: str, layout: Layout, rank: int) -> Tile:
     shape = layout.local_shape(rank)
     local = Tensor(shape, dtype, [dense_shard(IN_MEMORY, shape)])
-    return Tile(name, dtype, shape, tuple(placed(local, layout, rank)))
+    return Tile(name, dtype, shape, name, tuple(placed(local, layout, rank)))
 
 
 def cut(tile: Tile, nbytes: int, rows: int = 1) -> Iterator[Tile]:
@@ -85,7 +90,7 @@ def cut(tile: Tile, nbytes: int, rows: int = 1) -> Iterator[Tile]:
         for box, place in zip(tile.boxes, places):
             if part := cropped(box, tuple(s + b - p for s, b, p in zip(start, box.start, place)), shape):
                 boxes.append(part._replace(offset=part.offset - first, strides=row_major(shape)))
-        yield Tile(tile.name, tile.dtype, shape, tuple(boxes))
+        yield tile._replace(shape=shape, boxes=tuple(boxes))
 
 
 def in_files(tiles: Iterable[Tile]) -> list[list[Tile]]:

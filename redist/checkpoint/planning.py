@@ -23,6 +23,7 @@ from redist.checkpoint.stored import Checkpoint
 from redist.checkpoint.targets import target_of
 from redist.errors import RedistError, shown
 from redist.model.patterns import first_matches
+from redist.model.pieces import Resolved
 
 
 class Plan(NamedTuple):
@@ -52,15 +53,11 @@ def planned(source: Path, output: Path, options: Options) -> Plan:
     left_out |= _left_out(checkpoint, chosen, values, options.to)
     if source.is_dir():
         left_out |= dict.fromkeys(other_files(checkpoint.folder), "they are other files")
-    shards = Counter(tile.name for tiles in ranks for tile in tiles)
     report = Conversion(
         checkpoint.format,
         options.to,
         str(output),
-        {
-            name: TensorInfo(shape, dtype, math.prod(shape) * ITEMSIZE[dtype], shards[name])
-            for name, (shape, dtype) in mapping.targets.items()
-        },
+        _tensors(mapping, ranks),
         {name: sum(map(nbytes_of, items)) for name, items in files.items()},
         sum(checkpoint.tensors[name].nbytes for name in sources if name not in left_out),
         tuple(carried),
@@ -91,6 +88,15 @@ def _chosen(checkpoint: Checkpoint, only: Collection[str]) -> set[str]:
     return chosen
 
 
+def _tensors(mapping: Resolved, ranks: list[list[Tile]]) -> dict[str, TensorInfo]:
+    tiles = [tile for held in ranks for tile in held]
+    shards, found = Counter(tile.name for tile in tiles), {}
+    for name, dtype, shape, target, *_ in tiles:
+        shape = mapping.targets[target].shape if target in mapping.targets else shape
+        found[name] = TensorInfo(shape, dtype, math.prod(shape) * ITEMSIZE[dtype], shards[name])
+    return found
+
+
 def _left_out(checkpoint: Checkpoint, chosen: set[str], kept: Collection[str], to: str) -> dict[str, str]:
     reasons = {}
     for name in [*checkpoint.tensors, *checkpoint.values, *checkpoint.unread]:
@@ -116,7 +122,7 @@ def _writes(files: Files, filling: Filling, names: list[str]) -> list[jobs.Write
                 runs = [(*filling.windows(item), following)]
             else:
                 runs = [(window,) for window in filling.windows(item)]
-            place = order[item.name] if isinstance(item, Tile) else place
+            place = order.get(item.target, place) if isinstance(item, Tile) else place
             for run in runs:
                 writes.append((place, jobs.Write(file, at, nbytes := sum(map(nbytes_of, run)), run)))
                 at += nbytes

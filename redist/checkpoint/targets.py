@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from redist.base.files import read_text
 from redist.checkpoint.files import Extent
 from redist.checkpoint.formats import mindspore
 from redist.checkpoint.options import Options
-from redist.checkpoint.output import Files, Tile, whole_tile
+from redist.checkpoint.output import Files, Tile, rank_tile, whole_tile
 from redist.checkpoint.stored import Checkpoint
 from redist.errors import RedistError
 from redist.model.mapping import resolve
 from redist.model.pieces import Resolved, Tensor
+
+_UNNEST = ({"source": "model.*", "target": "*"},)
 
 
 class Target(NamedTuple):
@@ -27,20 +30,58 @@ class Target(NamedTuple):
 def target_of(
     checkpoint: Checkpoint, names: Sequence[str], options: Options, config: Extent | None
 ) -> Target:
+    sources = _sources(checkpoint, names)
+    is_nested = not options.rules and any(
+        checkpoint.nesting.get(name, ())[:-1] == ("model",) for name in names
+    )
     if options.recipe is not None:
-        raise RedistError(f"unknown recipe {options.recipe!r}")
-    mapping = resolve(_sources(checkpoint, names), options.rules, dtype=options.dtype)
+        return _by_recipe(sources, options._replace(rules=_UNNEST) if is_nested else options, config)
+    mapping = resolve(sources, options.rules, dtype=options.dtype)
     if not mapping.targets:
         raise RedistError("the rules leave no tensor to write")
+    notes = _cast_notes(mapping)
+    if is_nested and options.to == "hf":
+        notes.append(
+            "Names begin with model., the key that they were saved under. For transformers, take it off "
+            'with --rules and a file that says: rules = [{source = "model.*", target = "*"}]'
+        )
     if options.target_strategy is None:
-        return Target(mapping, [whole_tiles(mapping)], {}, _cast_notes(mapping))
+        return Target(mapping, [whole_tiles(mapping)], {}, notes)
     strategies = mindspore.Strategies(options.target_strategy)
-    return Target(
-        mapping,
-        mindspore.rank_tiles(mapping.targets, strategies),
-        strategies.as_files(),
-        _cast_notes(mapping),
+    ranks = mindspore.rank_tiles(mapping.targets, strategies)
+    return Target(mapping, ranks, strategies.as_files(), notes)
+
+
+def _by_recipe(sources: dict[str, Tensor], options: Options, config: Extent | None) -> Target:
+    from redist.model import recipes
+
+    if config is None:
+        raise RedistError("a recipe is sized from the model's config.json; give it as --config")
+    given = resolve(sources, options.rules).targets
+    recipe = recipes.recipe(
+        str(options.recipe),
+        config.path,
+        dtype=options.dtype,
+        source="megatron" if any(name.startswith("decoder.layers.") for name in given) else "hf",
+        expert_parallel=options.expert_parallel,
     )
+    files = recipes.rank_files(recipe, given, options.tp or 1)
+    mapping = resolve(sources, [*options.rules, *files.rules], files.targets)
+    constants = [Tile(name, "float32", (), "", (), value) for name, value in files.constants.items()]
+    ranks = [
+        [
+            rank_tile(target, mapping.targets[target].dtype, files.layouts[target], rank)._replace(name=name)
+            for name, target in names.items()
+        ]
+        + constants * (options.to == "ranks")
+        for rank, names in enumerate(files.names)
+    ]
+    notes = _cast_notes(mapping)
+    if mapping.quantised and "quantization_config" not in read_text(config.path):
+        notes.append(
+            "The weights are FP8 in blocks; for an engine, add a quantization_config to config.json."
+        )
+    return Target(mapping, ranks, {}, notes)
 
 
 def unchanged(checkpoint: Checkpoint, names: Iterable[str]) -> Resolved:

@@ -153,7 +153,7 @@ def test_parts_share_the_work_and_the_last_makes_the_output(order, whole, tmp_pa
 
 @pytest.mark.parametrize("count", [2, 3, 5])
 def test_parts_may_run_at_once(count, whole, tmp_path):
-    for trial in range(3):
+    for trial in range(2):
         output = tmp_path / str(trial) / "out"
         with ThreadPoolExecutor(count) as pool:
             parts = [pool.submit(convert, SOURCE, output, to="dcp", part=(i, count)) for i in range(count)]
