@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from redist.calibration.sweeps import Sweep, ratios, unit_traffic
+from redist.calibration.sweeps import Sweep, modelled_seconds, ratios, unit_traffic
 from redist.cost import Cluster, GroupTraffic
 from redist.cost.cluster import Efficiency
 from redist.cost.profiles import RANGES
@@ -25,6 +26,7 @@ _STIFFNESS = dict.fromkeys(RANGES, 0.3) | dict.fromkeys(Efficiency._fields, 0.6)
 _SETTLED = 0.25  # the least effect of a figure on all times together for it to count as measured
 _SMALL_BYTES = 2**16
 _BINS_PER_DOUBLING = 2
+_GUESSES = 4  # start-up and bandwidth each hide the other's error, so a base that is far off needs several
 
 
 class Figure(NamedTuple):
@@ -37,7 +39,7 @@ def fit_figures(base: Cluster, sweeps: Sequence[Sweep], node_size: int) -> tuple
     sweeps = [_thinned(sweep) for sweep in sweeps]
 
     def errors(cluster: Cluster) -> np.ndarray:
-        return np.log(np.concatenate([ratios(cluster, sweep, node_size) for sweep in sweeps]))
+        return np.log(np.concatenate([_weighted_ratios(cluster, sweep, node_size) for sweep in sweeps]))
 
     figures = _free_figures(base)
     lowest, highest = np.log([_BOUNDS[figure.key] for figure in figures]).T
@@ -54,6 +56,15 @@ def fit_figures(base: Cluster, sweeps: Sequence[Sweep], node_size: int) -> tuple
         for figure, effect, begin, end in zip(figures, effects, start, point)
     ]
     return _with(base, figures, values), settled
+
+
+def _weighted_ratios(cluster: Cluster, sweep: Sweep, node_size: int) -> np.ndarray:
+    """Modelled over measured: each time, then the last rise, if that is clear of the noise."""
+    modelled, measured = modelled_seconds(cluster, sweep, node_size), sweep.seconds
+    if len(measured) < 2 or measured[-1] < 2 * measured[-2]:
+        return modelled / measured
+    rise = (modelled[-1] - modelled[-2]) / (measured[-1] - measured[-2])
+    return np.append(modelled / measured, [rise] * sweep.rise_weight)
 
 
 def _free_figures(base: Cluster) -> list[Figure]:
@@ -99,17 +110,21 @@ def _thinned(sweep: Sweep) -> Sweep:
 
 def _scaled_to(cluster: Cluster, sweeps: Sequence[Sweep], node_size: int) -> Cluster:
     """A first guess, which lays each sweep's error at the door of the outermost level that it crosses."""
-    for number in range(len(cluster.levels)):
+    for _, number in product(range(_GUESSES), range(len(cluster.levels))):
         own = [sweep for sweep in sweeps if _outermost(cluster, sweep, node_size) == number]
         for keys, power, rows in (
             (["latency", "per_peer"], -1, [(s, 0) for s in own if s.sizes[0] <= _SMALL_BYTES]),
-            (["bandwidth"], 1, [(s, -1) for s in own if s.sizes[-1] > _SMALL_BYTES]),
+            (["bandwidth"], 1, [(s, -1) for s in own if _reaches_the_bandwidth(s)]),
         ):
             if rows:
                 factor = np.median([ratios(cluster, sweep, node_size)[row] for sweep, row in rows]) ** power
                 figures = [Figure(number, key) for key in keys]
                 cluster = _with(cluster, figures, [_value(cluster, f) * float(factor) for f in figures])
     return cluster
+
+
+def _reaches_the_bandwidth(sweep: Sweep) -> bool:
+    return sweep.sizes[-1] > _SMALL_BYTES or sweep.seconds[-1] > 4 * sweep.seconds[0]
 
 
 def _outermost(cluster: Cluster, sweep: Sweep, node_size: int) -> int:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby, islice
-from typing import Any, TypeVar
+from itertools import groupby, islice, product
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from redist.calibration.sweeps import OPS, Sweep
+from redist.calibration.sweeps import OPS, Sweep, modelled_seconds
+from redist.cost import Cluster
 from redist.errors import RedistError, missing_package
 from redist.plans import Plan
 
@@ -28,8 +30,16 @@ except ImportError:
 
 T = TypeVar("T")
 _SMALLEST_BYTES = 2**10
-_ROUNDS = 5
-_BYTES_IN_A_BURST = 2**20  # small steps run several times over, to hide the ranks' ragged start
+_ITEMSIZE = 4
+_LONGEST_SECONDS = 0.2  # of a step: long enough to hide its start-up, short enough for twenty sweeps a minute
+_ROUNDS = 3
+# A host prepares its next message while the last is on the wire, so a step takes less than start-up plus
+# transfer. The rise between two large sizes shows the rate whatever the start-up, so it outvotes the rest.
+_RISE_WEIGHT = 8
+_BURST_SECONDS, _LONGEST_BURST = (
+    0.02,
+    8,
+)  # quick steps run several times over, to hide the ranks' ragged start
 
 
 @contextmanager
@@ -60,28 +70,45 @@ class Job:
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpus else torch.device("cpu")
         self.usual_bytes = 2**28 if on_gpus else 2**24
         names: list[Any] = [None] * self.size
-        dist.all_gather_object(names, socket.gethostname())
+        dist.all_gather_object(names, _node_name(dist.get_rank()))
         counts = [len(list(ranks)) for _, ranks in groupby(names)]
         if len(set(counts)) > 1 or len(counts) > len(set(names)):
             raise RedistError("a profile needs the same number of consecutive ranks on each host")
         self.hosts, self.node_size = len(counts), counts[0]
 
-    def from_first_rank(self, value: T) -> T:
-        box = [value]
+    def on_first_rank(self, compute: Callable[[], T]) -> T:
+        """All ranks must have the very same figures, or they would cut their messages differently."""
+        box = [compute() if dist.get_rank() == 0 else None]
         dist.broadcast_object_list(box)
-        return box[0]
+        return cast(T, box[0])
 
-    def measure(self, largest: int) -> list[Sweep]:
-        """Each collective on each shape of group. All groups of a shape run at once, as in a plan."""
-        sizes = [largest >> shift for shift in range(0, (largest // _SMALLEST_BYTES).bit_length(), 2)][::-1]
+    def pilot(self, cluster: Cluster, largest: int) -> list[Sweep]:
+        """A first idea of the links: messages inside a node and across, ever larger until they take long."""
+        sweeps = []
+        for members, stride in ((self.node_size, 1), (self.hosts, self.node_size)):
+            if members > 1:
+                sizes, seconds = list[int](), list[float]()
+                for size in _sizes(members, largest):
+                    sizes.append(size)
+                    seconds += self.time([self._probe("sendrecv", members, stride, size, cluster)])
+                    if seconds[-1] > max(_LONGEST_SECONDS / 4, 4 * min(seconds)):
+                        break
+                sweep = self._sweep("sendrecv", members, stride)
+                sweeps.append(sweep._replace(sizes=tuple(sizes), seconds=tuple(seconds)))
+        return sweeps
+
+    def measure(self, cluster: Cluster, max_bytes: int | None) -> list[Sweep]:
+        """Each collective on each shape of group. All groups of a shape run at once, as in a plan.
+
+        `cluster` tells the executor how to route gathers and reductions, and how large a sweep may grow.
+        """
         sweeps, plans = [], []
-        for members, stride in self._shapes():
-            hosts = tuple(Counter(member * stride // self.node_size for member in range(members)).values())
-            unit = 4 * members**2
-            chunks = sorted({max(1, size // unit) for size in sizes})
-            for collective, op in OPS.items():
-                sweeps.append(Sweep("live", collective, hosts, tuple(unit * chunk for chunk in chunks), ()))
-                plans += [_probe(op, self.size, members, stride, chunk) for chunk in chunks]
+        for (members, stride), collective in product(self._shapes(), OPS):
+            sweep = self._sweep(collective, members, stride)
+            (usual_seconds,) = modelled_seconds(cluster, sweep, self.node_size)
+            in_time = self.usual_bytes * min(1, _LONGEST_SECONDS / usual_seconds)
+            sweeps.append(sweep._replace(sizes=_sizes(members, max_bytes or max(int(in_time), 2**14))))
+            plans += [self._probe(collective, members, stride, size, cluster) for size in sweeps[-1].sizes]
         seconds = iter(self.time(plans))
         return [sweep._replace(seconds=tuple(islice(seconds, len(sweep.sizes)))) for sweep in sweeps]
 
@@ -91,28 +118,55 @@ class Job:
         shapes = [(2 - node % 2, 1), (node, 1), (2 - hosts % 2, node), (hosts, node), (self.size, 1)]
         return [shape for shape in dict.fromkeys(shapes) if shape[0] > 1]
 
-    def time(self, plans: Sequence[Plan], rounds: int = _ROUNDS) -> list[float]:
-        """The median time of each plan on its slowest rank. They take turns, so noise falls on all alike."""
+    def _sweep(self, collective: str, members: int, stride: int) -> Sweep:
+        hosts = tuple(Counter(member * stride // self.node_size for member in range(members)).values())
+        return Sweep("live", collective, hosts, (self.usual_bytes,), (), _RISE_WEIGHT)
+
+    def _probe(self, collective: str, members: int, stride: int, size: int, cluster: Cluster) -> Plan:
+        chunk = size // (_ITEMSIZE * members**2)
+        return _probe(OPS[collective], self.size, members, stride, chunk).priced_on(cluster)
+
+    def time(self, plans: Sequence[Plan]) -> list[float]:
+        """The median time of each plan on its slowest rank. They take turns, so noise falls on all alike.
+
+        An untimed run leads each timing in: a rate-limited link that has been idle lets its first bytes
+        through for free, and would seem faster than it is.
+        """
         rank = dist.get_rank()
-        times = torch.zeros(rounds + 1, len(plans), dtype=torch.float64)
-        for turn in range(rounds + 1):  # the first warms up
-            for number, plan in enumerate(plans):
-                dtype = getattr(torch, plan.dtype)
-                shard = torch.ones(plan.source.local_shape(rank), dtype=dtype, device=self.device)
-                burst = min(4, max(1, _BYTES_IN_A_BURST // plan.cost.tile_bytes)) if turn else 1
-                dist.barrier()
-                start = self._now()
-                for _ in range(burst):
-                    run(plan, shard)
-                times[turn, number] = (self._now() - start) / burst
+        times = torch.zeros(_ROUNDS, len(plans), dtype=torch.float64)
+        for turn, (number, plan) in product(range(_ROUNDS), enumerate(plans)):
+            shard = torch.ones(plan.source.local_shape(rank), dtype=torch.float32, device=self.device)
+            burst = min(_LONGEST_BURST, math.ceil(_BURST_SECONDS / plan.cost.seconds))
+            dist.barrier()
+            run(plan, shard)
+            start = self._now()
+            for _ in range(burst):
+                run(plan, shard)
+            times[turn, number] = (self._now() - start) / burst
         times = times.to(self.device)
         dist.all_reduce(times, dist.ReduceOp.MAX)
-        return [statistics.median(column) for column in times[1:].T.tolist()]
+        return [statistics.median(column) for column in times.T.tolist()]
 
     def _now(self) -> float:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()
+
+
+def _node_name(rank: int) -> tuple[str, int]:
+    """Containers may share a host name, so the launcher's count of ranks on a node tells nodes apart too.
+
+    A count of 1 says nothing: some schedulers start a launcher for each device.
+    """
+    count = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return socket.gethostname(), rank // int(count) if count.isdecimal() and int(count) > 1 else 0
+
+
+def _sizes(members: int, largest: int) -> tuple[int, ...]:
+    """Buffers up to `largest`, each four times the last, that divide evenly in every collective."""
+    unit = _ITEMSIZE * members**2
+    shifts = range(0, (largest // _SMALLEST_BYTES).bit_length(), 2)
+    return tuple(sorted({unit * max(1, (largest >> shift) // unit) for shift in shifts}))
 
 
 def _probe(op: str, world: int, members: int, stride: int, chunk: int) -> Plan:

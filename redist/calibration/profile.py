@@ -13,7 +13,7 @@ from redist.base.files import write_text
 from redist.base.text import bytes_text, parse_size, printable, table
 from redist.calibration.fitting import Figure, fit_figures
 from redist.calibration.logs import MAX_RANKS, read_log
-from redist.calibration.sweeps import OPS, Sweep, median_error, ratios
+from redist.calibration.sweeps import OPS, Sweep, median_error, modelled_seconds, ratios
 from redist.cost import Cluster, load_cluster
 from redist.cost.profiles import RANGES, cluster_from_dict, cluster_to_dict
 from redist.errors import RedistError, located, one_of, whole_number
@@ -129,18 +129,42 @@ def fit_logs(
 def fit_live(*, name: str = "calibrated", base: Any = None, max_bytes: int | str | None = None) -> Fit:
     """Time steps on torch.distributed's default group, and fit a profile to them.
 
-    Every rank must call, and all get the same profile. `max_bytes` is the largest buffer:
-    by default 256 MiB under NCCL and 16 MiB under gloo.
+    Every rank must call, and all get the same profile. `max_bytes` is the largest buffer: by default
+    256 MiB under NCCL and 16 MiB under gloo, or what the links carry in a fifth of a second if that is less.
     """
     from redist.calibration.live import Job
 
     job = Job()
-    over_ethernet = replace(load_cluster("pcie"), algorithm="direct", tree=0.0)
-    on_cpus: list[str | Cluster] = ["loopback" if job.hosts == 1 else over_ethernet]
-    bases = _bases(base, _GPU_BASES if job.device.type == "cuda" else on_cpus)
     largest = parse_size(max_bytes) if isinstance(max_bytes, str) else max_bytes
-    sweeps = job.measure(job.usual_bytes if largest is None else whole_number("max_bytes", largest, 2**16))
-    return job.from_first_rank(fit_sweeps(sweeps, job.node_size, bases, name))
+    largest = None if largest is None else whole_number("max_bytes", largest, 2**16)
+    usual = _GPU_BASES if job.device.type == "cuda" else [_gloo_base(job.hosts)]
+    # Checked by every rank, since only the first fits: a fault there would leave the others waiting.
+    bases = [_with_nodes_of(job.node_size, each) for each in _bases(base, usual)]
+    cluster_from_dict(cluster_to_dict(bases[0]) | {"name": name})
+    pilot = job.pilot(bases[0], largest or job.usual_bytes)
+    rough = job.on_first_rank(lambda: fit_sweeps(pilot, job.node_size, bases, name).cluster)
+    if base is None and job.device.type == "cpu":
+        rough = _with_quicker_algorithm(rough, job.hosts, job.node_size)
+        bases = [replace(bases[0], algorithm=rough.algorithm)]
+    sweeps = job.measure(rough, largest)
+    return job.on_first_rank(lambda: fit_sweeps(sweeps, job.node_size, bases, name))
+
+
+def _gloo_base(hosts: int) -> Cluster:
+    loopback = load_cluster("loopback")
+    node, network = (replace(loopback.levels[0], name=name) for name in ("node", "network"))
+    return loopback if hosts == 1 else replace(loopback, levels=(replace(node, size=2), network))
+
+
+def _with_quicker_algorithm(cluster: Cluster, hosts: int, node_size: int) -> Cluster:
+    """On gloo redist follows either. Entering each node once pays where its own links are the faster."""
+    gather = Sweep("", "all_gather", (node_size,) * hosts, (2**30,), ())
+    both = [replace(cluster, algorithm=algorithm) for algorithm in ("direct", "hierarchical")]
+    return (
+        min(both, key=lambda each: modelled_seconds(each, gather, node_size)[0])
+        if cluster.domains
+        else cluster
+    )
 
 
 def fit_sweeps(

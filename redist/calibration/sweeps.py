@@ -29,6 +29,7 @@ class Sweep(NamedTuple):
     hosts: tuple[int, ...]
     sizes: tuple[int, ...]
     seconds: tuple[float, ...]
+    rise_weight: int = 0  # in a fit, the rise in time between the last two sizes counts as this many timings
 
     @property
     def shape(self) -> str:
@@ -37,10 +38,15 @@ class Sweep(NamedTuple):
         return f"{len(self.hosts)} x {most if fewest == most else f'{fewest}-{most}'}"
 
 
-def ratios(cluster: Cluster, sweep: Sweep, node_size: int) -> np.ndarray:
-    """Modelled over measured time, size by size, on hosts of `node_size` ranks."""
+def modelled_seconds(cluster: Cluster, sweep: Sweep, node_size: int) -> np.ndarray:
+    """Size by size, on hosts of `node_size` ranks."""
     unit = unit_traffic(sweep.collective, sweep.hosts, node_size, cluster.domains)
-    return np.array([cluster.seconds(_scaled(unit, size)) for size in sweep.sizes]) / sweep.seconds
+    return np.array([cluster.seconds(_scaled(unit, size)) for size in sweep.sizes])
+
+
+def ratios(cluster: Cluster, sweep: Sweep, node_size: int) -> np.ndarray:
+    """Modelled over measured time."""
+    return modelled_seconds(cluster, sweep, node_size) / sweep.seconds
 
 
 def median_error(all_ratios: Sequence[np.ndarray]) -> float:

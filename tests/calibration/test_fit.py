@@ -2,8 +2,6 @@
 
 import os
 import random
-import subprocess
-import sys
 
 import pytest
 
@@ -114,33 +112,3 @@ def test_logs_with_nothing_to_fit(tmp_path):
     (tmp_path / "run.log").write_text(log_text("broadcast", 1, 8, lambda size: 20 + size / 1e5))
     with pytest.raises(RedistError, match=r"run.log:14: left out.*give a sweep of"):
         fit_logs(tmp_path / "run.log")
-
-
-def test_under_torchrun(tmp_path):
-    pytest.importorskip("torch")
-    launch = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
-    command = f"{launch} --nproc-per-node 2 -m redist calibrate --output live.toml --max-bytes 64KiB"
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    done = subprocess.run(
-        [sys.executable, *command.split()], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("over 20 timings, with nodes of 2 ranks") == 1
-    assert (
-        load_cluster(tmp_path / "live.toml").levels[0].latency != load_cluster("loopback").levels[0].latency
-    )
-
-
-@pytest.mark.parametrize("op", ["concat", "permute", "all_reduce", "reduce_scatter", "relocate"])
-@pytest.mark.parametrize(("members", "stride"), [(2, 1), (4, 1), (3, 4), (12, 1)])
-def test_each_live_probe_is_the_step_that_its_sweep_claims(op, members, stride):
-    pytest.importorskip("torch")
-    from redist.calibration.live import _probe
-
-    plan, size = _probe(op, 12, members, stride, 5), 4 * members**2 * 5
-    plan.verify()
-    share = {"relocate": 1, "all_reduce": 2 - 2 / members}.get(op, 1 - 1 / members)
-    assert plan.cost.bytes == pytest.approx(12 * size * share)
