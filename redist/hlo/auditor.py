@@ -18,7 +18,7 @@ from redist.hlo.report import Collective, Report
 from redist.hlo.sources import Sources, metadata
 from redist.hlo.stages import Program, as_program
 from redist.hlo.trials import with_trials
-from redist.hlo.waste import Inspector, collective_bytes
+from redist.hlo.waste import Inspector
 from redist.layout import Mesh
 
 
@@ -128,7 +128,7 @@ def _entry(
         in_loop_condition=context.in_condition,
         count=context.runs,
         count_is_exact=context.exact,
-        bytes=collective_bytes(instruction),
+        bytes=inspector.bytes(instruction),
         seconds=inspector.seconds(instruction),
         source=str(line) if line else None,
         op_name=metadata(instruction).get("op_name"),

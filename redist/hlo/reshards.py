@@ -39,19 +39,32 @@ class _Tiles(NamedTuple):
     blocks: np.ndarray
 
 
-def as_reshard(chain: Chain, axes: Axes, terms: int, reduce: str) -> Reshard | None:
-    """`terms` is the size of the groups that the first collective reduces over, or 1."""
-    senders = chain.views[0].origins[:, SENDER]
-    for tiles in _placements(chain, axes, terms):
-        corners = [_corners(view, senders, tiles) for view in chain.used]
-        if tiles.blocks[:, 0].any() or all(
-            math.prod((high - low)[0].tolist()) == view.size for (low, high), view in zip(corners, chain.used)
-        ):
-            break
-    else:
-        return None
-    low, high = np.min([low for low, _ in corners], 0), np.max([high for _, high in corners], 0)
+class Reshards:
+    def __init__(self, axes: Axes) -> None:
+        self.axes = axes
+        self._known: dict[object, Reshard | None] = {}  # layers repeat their reshards
 
+    def of(self, chain: Chain, terms: int = 1, reduce: str = "sum") -> Reshard | None:
+        """`terms` is the size of the groups that the first collective reduces over, if it does."""
+        senders = chain.views[0].origins[:, SENDER]
+        for tiles in _placements(chain, self.axes, terms):
+            corners = [_corners(view, senders, tiles) for view in chain.used]
+            # A view that does not fill its box shows that the tiles lie elsewhere.
+            volumes = (math.prod((high - low)[0].tolist()) for low, high in corners)
+            if tiles.blocks[:, 0].any() or list(volumes) == [view.size for view in chain.used]:
+                lows, highs = zip(*corners)
+                tables = np.min(lows, 0), np.max(highs, 0), senders % terms
+                key = (tiles.shape, reduce, *(table.tobytes() for table in (tiles.blocks, *tables)))
+                if key not in self._known:
+                    self._known[key] = _reshard(tiles, *tables, reduce, self.axes)
+                return self._known[key]
+        return None
+
+
+def _reshard(
+    tiles: _Tiles, low: np.ndarray, high: np.ndarray, terms: np.ndarray, reduce: str, axes: Axes
+) -> Reshard | None:
+    """From the tiles, of which each device has one of the `terms`, to a box from `low` to `high` on each."""
     # The tensor shrinks to what anyone uses. Trimming less than half of its blocks is only padding.
     tile, counts = np.array(tiles.shape), tiles.blocks.max(0) + 1
     first, last = low.min(0) // tile, -(-high.max(0) // tile)
@@ -61,7 +74,7 @@ def as_reshard(chain: Chain, axes: Axes, terms: int, reduce: str) -> Reshard | N
     holders = np.flatnonzero(((first <= tiles.blocks) & (tiles.blocks < last)).all(1))
 
     blocks = (tiles.blocks - first)[holders]
-    source = _layout(shape.tolist(), blocks, holders, axes, senders[holders] % terms, reduce)
+    source = _layout(shape.tolist(), blocks, holders, axes, terms[holders], reduce)
     target = _layout(shape.tolist(), _covering(shape, low - start, high - start), np.arange(len(low)), axes)
     if not (source and target):
         return None

@@ -7,7 +7,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -179,6 +179,7 @@ class Sources:
         return next(filter(None, map(self._location, self._stack(frame))), None)
 
 
+@lru_cache(maxsize=1024)
 def _tiling(mesh: Mesh, dims: Sequence[Sequence[str]], shape: Sequence[int]) -> Tiling:
     """Equal for the same tiles on the same devices, whatever the mesh. XLA may reshard before a transpose."""
     return tuple(sorted((size, index_along(mesh, axes)) for size, axes in zip(shape, dims) if size > 1))

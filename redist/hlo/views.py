@@ -14,6 +14,7 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -53,7 +54,7 @@ class View:
     def factors(self) -> list[Factor]:
         return [factor for factor in itertools.chain(*self.dims, self.absorbed) if factor.stride]
 
-    @property
+    @cached_property
     def size(self) -> int:
         """How many of the tensor's elements it needs."""
         return extent(self.factors)

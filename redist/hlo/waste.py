@@ -20,7 +20,7 @@ from redist.hlo.chains import MOVING, Chain, chains
 from redist.hlo.groups import Groups, collective, result_shape
 from redist.hlo.module import Array, Instruction, Shape, leaves, reducer_opcode
 from redist.hlo.opcodes import REDUCTIONS
-from redist.hlo.reshards import Reshard, as_reshard
+from redist.hlo.reshards import Reshard, Reshards
 from redist.hlo.simplifier import local_factor
 from redist.hlo.sources import Line, Sources
 from redist.hlo.tracer import Link, Tracer, links_of
@@ -76,11 +76,12 @@ class Inspector:
         self.blamed: dict[Instruction, Line] = {}  # the constraints that ask for wasteful collectives
         self._taken: set[Link] = set()
         self._seconds = cache(lambda *what: collective_seconds(cluster, *what))
+        self.bytes, self._reshards = cache(collective_bytes), Reshards(axes)
         self._plan = cache(self._best_plan)
         self._changes: dict[str, str] = {}
 
     def seconds(self, instruction: Instruction, nbytes: int | None = None) -> float:
-        size = collective_bytes(instruction) if nbytes is None else nbytes
+        size = self.bytes(instruction) if nbytes is None else nbytes
         return self._seconds(collective(instruction), self.world.groups(instruction), size)
 
     def findings(self, instruction: Instruction) -> list[Finding]:
@@ -96,7 +97,7 @@ class Inspector:
             factor = local_factor(self.module, self.world, instruction)
             advice = {1: "use the operand as it is", None: "reduce the copies locally"}.get(factor)
             advice = advice or f"multiply by {factor}"
-            share = self.seconds(instruction) * array.nbytes / collective_bytes(instruction)
+            share = self.seconds(instruction) * array.nbytes / self.bytes(instruction)
             change = f"remove the all-reduce (a psum, pmax or pmin), and {advice}"
             return Finding(
                 "replicated_all_reduce", operand, advice, share, None, False, (instruction.name,), "", change
@@ -154,7 +155,7 @@ class Inspector:
 
         best = None
         for chain in chains(self.tracer, head, may_join):
-            if not chain.used or not (reshard := as_reshard(chain, self.axes, terms, reduce)):
+            if not chain.used or not (reshard := self._reshards.of(chain, terms, reduce)):
                 continue
             if len(chain.links) == 1 and not _leaves_some_unused(chain, reshard):
                 continue
@@ -173,7 +174,7 @@ class Inspector:
         """The layouts that a tensor has on its way."""
         chain, shape = option.chain, option.plan.source.shape
         for view in {(view.size, view.origins.tobytes()): view for view in chain.views}.values():
-            reshard = as_reshard(chain._replace(used=[view]), self.axes, 1, "sum")
+            reshard = self._reshards.of(chain._replace(used=[view]))
             if reshard and reshard.target.shape == shape:
                 yield reshard.target
 
@@ -186,7 +187,7 @@ class Inspector:
             instruction.operands[link.operand].array.nbytes,
             leaves(result_shape(instruction))[link.operand].nbytes,
         )
-        return self.seconds(instruction) - self.seconds(instruction, collective_bytes(instruction) - own)
+        return self.seconds(instruction) - self.seconds(instruction, self.bytes(instruction) - own)
 
     def _best_plan(self, source: Layout, target: Layout, dtype: str, seconds: float, held: int) -> Plan:
         """A plan that `redist.jax.reshard` can run, in more memory (up to `held`) only to beat `seconds`."""
