@@ -133,5 +133,5 @@ def _entry(
         source=str(line) if line else None,
         op_name=metadata(instruction).get("op_name"),
         hlo_line=instruction.line,
-        findings=findings,
+        findings=[inspector.settled(finding, instruction) for finding in findings],
     )

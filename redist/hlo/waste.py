@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -78,7 +80,7 @@ class Inspector:
         self._seconds = cache(lambda *what: collective_seconds(cluster, *what))
         self.bytes, self._reshards = cache(collective_bytes), Reshards(axes)
         self._plan = cache(self._best_plan)
-        self._changes: dict[str, str] = {}
+        self._blamed_changes: dict[str, list[tuple[Layout, bool, str]]] = defaultdict(list)
 
     def seconds(self, instruction: Instruction, nbytes: int | None = None) -> float:
         size = self.bytes(instruction) if nbytes is None else nbytes
@@ -128,15 +130,30 @@ class Inspector:
         if plan.source.unreduced:
             return change_text(plan, has_specs)
         if not (found := self.sources.constraint(first, plan.source, plan.target, self._passed(option))):
-            return self._changes.get(str(self.sources.line(first))) or change_text(plan, has_specs)
+            return change_text(plan, has_specs)
         self.blamed |= {row: found.line for row, _ in links if len(links_of(row)) == 1}
         is_used = found.is_used
         if is_used is None:  # XLA ends a reshard with its slices, so a collective after one starts another
             pairs = itertools.pairwise(row for row, _ in links)
             sizes = ((result_shape(a), [operand.shape for operand in b.operands]) for a, b in pairs)
             is_used = plan.source != plan.target and all(_elements(a) <= _elements(b) for a, b in sizes)
-        # A constraint takes one change. Its later reshards, such as the gradient's, go with the first.
-        return self._changes.setdefault(str(found.line), constraint_change_text(plan, has_specs, is_used))
+        change, line = constraint_change_text(plan, has_specs, is_used), str(found.line)
+        self._blamed_changes[line].append((plan.source, is_used, change))
+        return change
+
+    def settled(self, finding: Finding, instruction: Instruction) -> Finding:
+        """A finding with the one change for its line, once all collectives are judged.
+
+        That is the first reshard from where the tensor starts to where it is used, or else the first change.
+        The line's other reshards, such as the gradient's, go with it.
+        """
+        line = self.blamed.get(instruction) or self.sources.line(instruction)
+        changes = self._blamed_changes.get(str(line))
+        if not changes or not finding.plan or finding.plan.source.unreduced:
+            return finding
+        start, _, first = changes[0]
+        found = (change for source, is_used, change in changes if is_used and source == start)
+        return replace(finding, change=next(found, first))
 
     def _best_option(self, head: Link) -> _Option | None:
         instruction, terms, reduce = head.instruction, 1, "sum"
