@@ -26,7 +26,7 @@ from redist.hlo.replication import Replication
 from redist.hlo.views import dimension_sources
 from redist.layout import Mesh
 
-MAX_DEPTH = 200
+MAX_DEPTH = 150  # three Python frames each
 
 
 def module_mesh(module: Module, world: World) -> Mesh:
