@@ -10,7 +10,7 @@ import torch
 from redist.program import Buffer, Part, row_major
 from redist.program.parts import unravel
 from redist.torch.arithmetic import plain_dtype, quantise
-from redist.torch.internals import AsyncCollectiveTensor
+from redist.torch.internals import STAND_INS, AsyncCollectiveTensor
 
 
 def unwrapped(tensor: Any) -> Any:
@@ -20,6 +20,8 @@ def unwrapped(tensor: Any) -> Any:
 
 def wrapper_refusal(tensor: torch.Tensor) -> str | None:
     """Why a tensor's values are not simply its bytes, if they are not."""
+    if isinstance(tensor, STAND_INS):  # the compiler's stand-ins for plain tensors
+        return None
     if tensor.is_quantized or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         kind = "quantized tensor" if tensor.is_quantized else type(tensor).__name__
         return f"is a {kind}, which wraps other tensors or values; move its plain inner tensors instead"

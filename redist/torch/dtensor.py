@@ -3,46 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor.placement_types import _StridedShard
 
-from redist.base.dtypes import ITEMSIZE
-from redist.errors import RedistError, one_of, shown
-from redist.layout import Layout
-from redist.planner import plan
-from redist.torch.arithmetic import plain_dtype
-from redist.torch.layouts import checked_placements, is_convertible, nested_layout, spelling_of
-from redist.torch.running import run
+from redist.errors import RedistError, shown
+from redist.torch.internals import DTensorSpec, TensorMeta, local_of, real_mesh, spec_of, stride_note
+from redist.torch.layouts import checked_placements, is_convertible, mesh_of, spelling_of
+from redist.torch.moves import End, Move, Options, checked_options, moved
+from redist.torch.operators import as_constant, constant
 
-PLANNING_OPTIONS = ("cluster", "ops", "memory_limit")
+_their_redistribute = DTensor.redistribute  # a user may put ours in its place
 
 
-class End(NamedTuple):
-    """Where a tensor lies, as a key for the caches."""
+class _Place(NamedTuple):
+    """What a new DTensor needs besides its local tensor."""
 
-    device_mesh: DeviceMesh
+    device_mesh: Any
     placements: tuple[Placement, ...]
-    mesh_id: int  # equal meshes of two jobs in one process have other groups, and may have other ranks
-    strides_as_order: bool | None = None  # DTensor's note on whether its _StridedShards come from a view
+    note: dict[str, bool]
+
+    @property
+    def end(self) -> End:
+        return End(mesh_of(real_mesh(self.device_mesh)), self.placements)
 
 
-class Request(NamedTuple):
-    target: End
+class _Request(NamedTuple):
+    target: _Place
     sent_dtype: torch.dtype
     result_dtype: torch.dtype
     backward_dtype: torch.dtype
+    async_op: bool
     check: bool
-    options: dict[str, Any]
+    options: Options
 
 
-@torch.compiler.disable
 def redistribute(
     dtensor: DTensor,
     device_mesh: DeviceMesh | None = None,
@@ -56,24 +53,55 @@ def redistribute(
 ) -> DTensor:
     """`dtensor.redistribute(device_mesh, placements)`, which may also name another mesh or a Partial.
 
-    Every rank of the two meshes must call. `planning_options` are the `cluster`, `ops` and
-    `memory_limit` of `redist.plan`. `check` first makes sure that the ranks have the same plan.
-    `async_op` is accepted, but changes nothing: the result is always ready to use.
+    Every rank of the two meshes must call. `planning_options` are those of `redist.plan`, such as
+    `cluster`. `check` first makes sure that the ranks have the same plan. With `async_op` the call
+    returns at once, and the result waits for its values when they are first read.
     """
+    settings = (async_op, forward_dtype, backward_dtype, check)
+    if not torch.compiler.is_dynamo_compiling():
+        return _redistribute(dtensor, device_mesh, placements, *settings, planning_options)
+    # Only tensors and constants can go into a graph, so an empty DTensor carries the mesh and placements.
+    empty = torch.empty([0] * dtensor.ndim, device=dtensor.device)
+    mesh = dtensor.device_mesh if device_mesh is None else device_mesh
+    like = DTensor.from_local(empty, mesh, placements, run_check=False)
+    cluster = planning_options.pop("cluster", "h100")
+    cluster = cluster if isinstance(cluster, str) else as_constant(cluster)
+    return _redistribute_in_graph(dtensor, like, *settings, cluster=cluster, **planning_options)
+
+
+@torch.compiler.allow_in_graph
+def _redistribute_in_graph(dtensor: DTensor, like: DTensor, *settings: Any, **options: Any) -> DTensor:
+    if isinstance(options["cluster"], int):
+        options["cluster"] = constant(options["cluster"])
+    return _redistribute(dtensor, spec_of(like).mesh, like.placements, *settings, options)
+
+
+@torch.compiler.disable
+def _redistribute(
+    dtensor: DTensor,
+    device_mesh: Any,
+    placements: Any,
+    async_op: bool,
+    forward_dtype: torch.dtype | None,
+    backward_dtype: torch.dtype | None,
+    check: bool,
+    options: dict[str, Any],
+) -> DTensor:
     source_mesh, _ = spelling_of(dtensor)
-    device_mesh = source_mesh if device_mesh is None else device_mesh
-    if not isinstance(device_mesh, DeviceMesh):
+    device_mesh = spec_of(dtensor).mesh if device_mesh is None else device_mesh
+    target_mesh = real_mesh(device_mesh)
+    if not isinstance(target_mesh, DeviceMesh):
         raise RedistError(f"device_mesh must be a DeviceMesh or None, not {shown(device_mesh)}")
-    if device_mesh.device_type != source_mesh.device_type:
+    if target_mesh.device_type != source_mesh.device_type:
         raise RedistError(
-            f"the tensor is on {source_mesh.device_type} and the new mesh on {device_mesh.device_type}; "
+            f"the tensor is on {source_mesh.device_type} and the new mesh on {target_mesh.device_type}; "
             "tensors stay on their device, so use meshes of one type"
         )
-    for option in planning_options:
-        one_of("option", option, PLANNING_OPTIONS)
-    target = End(device_mesh, checked_placements(placements, device_mesh.ndim, dtensor.ndim), id(device_mesh))
+    target = _Place(device_mesh, checked_placements(placements, target_mesh.ndim, dtensor.ndim), {})
     dtype = forward_dtype or dtensor.dtype
-    request = Request(target, dtype, dtype, backward_dtype or dtensor.dtype, check, planning_options)
+    request = _Request(
+        target, dtype, dtype, backward_dtype or dtensor.dtype, bool(async_op), check, checked_options(options)
+    )
     return _Redistribute.apply(_without_foreign_partials(dtensor, target), request)
 
 
@@ -81,30 +109,35 @@ class _Redistribute(torch.autograd.Function):
     """The whole tensor keeps its value, so the gradient is just moved back, as often as is asked."""
 
     @staticmethod
-    def forward(ctx: Any, dtensor: DTensor, request: Request) -> DTensor:
-        source, target, shape = _end_of(dtensor), request.target, dtensor.shape
+    def forward(ctx: Any, dtensor: DTensor, request: _Request) -> DTensor:
+        source, target, shape = _place_of(dtensor), request.target, dtensor.shape
         ctx.back = request._replace(
             target=source, sent_dtype=request.backward_dtype, result_dtype=dtensor.dtype
         )
-        local = dtensor._local_tensor
-        local = (local.wait() if isinstance(local, AsyncCollectiveTensor) else local).to(request.sent_dtype)
-        stays = _alike(source, target)
+        local, stays = _cast(local_of(dtensor), request.sent_dtype), _alike(source, target)
         if request.check or not stays:
-            local = _moved(local, _layout(source, shape), _layout(target, shape), request)
+            move = Move(source.end, target.end, request.options, request.check)
+            result = moved(move, local, tuple(shape), request.async_op)
         if stays:
-            spec = _spec(source, shape, dtensor.stride(), request.result_dtype)
+            target, result, stride = source, local, dtensor.stride()
         else:
-            local, spec = local.contiguous(), _spec(target, shape, None, request.result_dtype)
-        return DTensor(local.to(request.result_dtype), spec, requires_grad=dtensor.requires_grad)
+            stride = _row_major(shape)
+        meta = TensorMeta(shape, stride, request.result_dtype)
+        spec = DTensorSpec(target.device_mesh, target.placements, meta, **target.note)
+        return DTensor(_cast(result, request.result_dtype), spec, requires_grad=dtensor.requires_grad)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, gradient: DTensor) -> tuple[DTensor, None]:
         target = ctx.back.target
         # As in DTensor, a gradient stays pending where it already is, but is never made so.
         placements = [
             Replicate()
             if wanted.is_partial()
-            and (gradient.device_mesh != target.device_mesh or gradient.placements[dim] != wanted)
+            and (
+                spelling_of(gradient)[0] != real_mesh(target.device_mesh)
+                or gradient.placements[dim] != wanted
+            )
             else wanted
             for dim, wanted in enumerate(target.placements)
         ]
@@ -112,43 +145,33 @@ class _Redistribute(torch.autograd.Function):
         return _Redistribute.apply(_without_foreign_partials(gradient, back.target), back), None
 
 
-def _moved(local: torch.Tensor, source: Layout, target: Layout, request: Request) -> torch.Tensor:
-    as_it_is = source.unreduced or target.unreduced or str(local.dtype).removeprefix("torch.") in ITEMSIZE
-    shard = local if as_it_is else local.resolve_conj().view(plain_dtype(local.dtype))
-    moved = run(plan(source, target, dtype=shard.dtype, **request.options), shard, check=request.check)
-    # Outside the mesh, the backward of `to_local` fails unless the empty tensor has every dimension.
-    return local.new_empty([0] * max(1, len(target.shape))) if moved is None else moved.view(local.dtype)
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
-def _end_of(dtensor: DTensor) -> End:
-    device_mesh, placements = spelling_of(dtensor)
-    strided = _StridedShard in map(type, dtensor.placements)
-    note = dtensor._spec.use_strided_shard_as_shard_order if strided else None
-    return End(device_mesh, placements, id(device_mesh), note)
+def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1]
+    for size in reversed(shape):
+        strides.append(strides[-1] * (max(size, 1) if type(size) is int else size))
+    return tuple(reversed(strides[:-1]))
 
 
-def _alike(first: End, second: End) -> bool:
-    return first.placements == second.placements and first.device_mesh == second.device_mesh
+def _place_of(dtensor: DTensor) -> _Place:
+    spec = spec_of(dtensor)
+    return _Place(spec.mesh, spelling_of(dtensor)[1], stride_note(spec))
 
 
-@lru_cache(maxsize=1024)
-def _layout(end: End, shape: torch.Size) -> Layout:
-    return nested_layout(end.device_mesh, end.placements, shape)
-
-
-@lru_cache(maxsize=1024)
-def _spec(end: End, shape: torch.Size, stride: tuple[int, ...] | None, dtype: torch.dtype) -> DTensorSpec:
-    meta = TensorMeta(shape, stride or torch.empty(shape, device="meta").stride(), dtype)
-    return DTensorSpec(
-        end.device_mesh, end.placements, meta, use_strided_shard_as_shard_order=end.strides_as_order
+def _alike(first: _Place, second: _Place) -> bool:
+    return first.placements == second.placements and (
+        real_mesh(first.device_mesh) == real_mesh(second.device_mesh)
     )
 
 
-def _without_foreign_partials(dtensor: DTensor, target: End) -> DTensor:
+def _without_foreign_partials(dtensor: DTensor, target: _Place) -> DTensor:
     """Have DTensor finish what only it knows how to, such as a masked embedding or a norm."""
     kinds = {placement.reduce_op for placement in dtensor.placements if isinstance(placement, Partial)}
-    if not kinds or _alike(_end_of(dtensor), target):
+    if not kinds or _alike(_place_of(dtensor), target):
         return dtensor
     mixed = Partial("avg") if kinds == {"sum", "avg"} else None
     finished = tuple(p if is_convertible(p) and p != mixed else Replicate() for p in dtensor.placements)
-    return dtensor if finished == dtensor.placements else dtensor.redistribute(placements=finished)
+    return dtensor if finished == dtensor.placements else _their_redistribute(dtensor, placements=finished)

@@ -27,6 +27,7 @@ ORDERED_BACKENDS = {"nccl"}
 
 # By job. torch's tables own the groups, so that these end when the job does.
 _groups: weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[Any, Any]] = weakref.WeakKeyDictionary()
+_backends: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
 _users: dict[tuple[int, object], threading.Thread] = {}
 
 
@@ -102,9 +103,8 @@ def tag_of(digest: int) -> int:
 def place_in(group: Any) -> tuple[int, int]:
     """This process's rank in a group or, for None, in the job; and how many ranks there are."""
     if group is None:
-        backends(None)
-        return dist.get_rank(), dist.get_world_size()
-    if not all(hasattr(group, method) for method in ("rank", "size", "send", "recv")):
+        group = _job()
+    elif not all(hasattr(group, method) for method in ("rank", "size", "send", "recv")):
         raise RedistError(f"group must be a process group that has this rank, or None, not {shown(group)}")
     return group.rank(), group.size()
 
@@ -113,9 +113,16 @@ def backends(group: Any = None) -> dict[str, str]:
     """The name of the back end for each type of device."""
     if group is not None:
         return {kind: backend.name() for kind, backend in group_backends(group).items()}
-    if not dist.is_initialized():
+    job = _job()
+    if job not in _backends:
+        _backends[job] = dict(entry.split(":") for entry in dist.get_backend_config().split(","))
+    return _backends[job]
+
+
+def _job() -> Any:
+    if (job := dist.group.WORLD) is None:
         raise RedistError("there is no process group; call torch.distributed.init_process_group first")
-    return dict(entry.split(":") for entry in dist.get_backend_config().split(","))
+    return job
 
 
 def channel_for(ranks: Ranks, device: torch.device, group: Any = None) -> Channel:

@@ -1,14 +1,191 @@
-"""Every use of torch's private parts."""
+"""Every use of torch's private parts, and all that differs between its versions."""
 
 from __future__ import annotations
 
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from functools import cache
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
-from torch.distributed._functional_collectives import AsyncCollectiveTensor as AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from redist.errors import RedistError
+
+VERSIONS = "2.9 to 2.14"
+
+
+@cache
+def private(path: str) -> Any:
+    """What `torch.<path>` names, imported if need be."""
+    try:
+        return pkgutil.resolve_name(f"torch.{path}")
+    except (AttributeError, ImportError):
+        raise RedistError(
+            f"torch {torch.__version__} has no torch.{path}, which redist needs; use torch {VERSIONS}"
+        ) from None
+
+
+AsyncCollectiveTensor = private("distributed._functional_collectives.AsyncCollectiveTensor")
+StridedShard = private("distributed.tensor.placement_types._StridedShard")
+DTensorSpec = private("distributed.tensor._dtensor_spec.DTensorSpec")
+TensorMeta = private("distributed.tensor._dtensor_spec.TensorMeta")
+STAND_INS = (private("_subclasses.FakeTensor"), private("_subclasses.functional_tensor.FunctionalTensor"))
+compile_context = private("_guards.CompileContext.try_get")  # None unless a compilation is under way
+is_tracing = private("distributed._functional_collectives._are_we_tracing")
+wait_tensor = private("distributed._functional_collectives.wait_tensor")
+new_wrapper_tensor = private("Tensor._make_wrapper_subclass")
+no_torch_function = private("_C._disabled_torch_function_impl")
+without_modes = private("utils._python_dispatch._disable_current_modes")
+tree_map_only = private("utils._pytree.tree_map_only")
+group_named = private("distributed.distributed_c10d._resolve_process_group")
+_mode_count = private("_C._len_torch_dispatch_stack")
+_is_profiling = private("_C._autograd._profiler_enabled")
+_PLANNER = "distributed.tensor._redistribute"
+_STRIDES_AS_ORDER = "use_strided_shard_as_shard_order"  # a field of the spec in later versions
+
+
+# DTensors
+
+
+local_of: Callable[[DTensor], torch.Tensor] = attrgetter("_local_tensor")
+spec_of: Callable[[DTensor], Any] = attrgetter("_spec")
+
+
+def real_mesh(device_mesh: Any) -> DeviceMesh:
+    """The compiler puts a stand-in for a mesh into the specs that it traces."""
+    return getattr(device_mesh, "real_obj", device_mesh)
+
+
+def ordered_placements(spec: Any) -> tuple[Placement, ...]:
+    """A spec's placements, with any shard order that it keeps apart written into them."""
+    order = getattr(spec, "shard_order", None)
+    if not order or len(spec.placements) == 1 or spec.is_default_device_order(order):
+        return spec.placements
+    return spec._convert_shard_order_to_StridedShard(order, spec.placements, spec.mesh)
+
+
+def stride_note(spec: Any) -> dict[str, bool]:
+    """DTensor's note on whether its strided shards come from a view, as arguments for a new spec."""
+    noted = hasattr(spec, _STRIDES_AS_ORDER) and StridedShard in map(type, spec.placements)
+    return {_STRIDES_AS_ORDER: getattr(spec, _STRIDES_AS_ORDER)} if noted else {}
+
+
+class Transform(NamedTuple):
+    """One of DTensor's own steps. It has several mesh dimensions where the user has flattened them."""
+
+    mesh_dims: Sequence[int]
+    before: Placement
+    after: Placement
+
+
+def transforms_between(current: Any, target: Any, shape: Sequence[int]) -> list[Transform]:
+    """The steps that DTensor takes between two specs, for a tensor of `shape`."""
+    planner, mesh = private(_PLANNER), real_mesh(current.mesh)
+    meta = TensorMeta(torch.Size(shape), (1,) * len(shape), current.tensor_meta.dtype)
+    ends = [replace(spec, mesh=mesh, tensor_meta=meta) for spec in (current, target)]
+    infos = private(f"{_PLANNER}._gen_transform_infos_non_cached")(*ends)
+    if merge := getattr(planner, "_optimize_transform_infos", None):
+        with _attribute(planner, "_warn_flatten_optimization_not_possible", lambda *_, **__: None):
+            infos = merge(infos, mesh, current.placements, target.placements)
+    return [Transform(getattr(i, "original_mesh_dims", (i.mesh_dim,)), *i.src_dst_placements) for i in infos]
+
+
+@contextmanager
+def intercepted(replacement: Callable[[Any], Any]) -> Iterator[None]:
+    """Put `replacement(original)` for the one function that moves a DTensor's local tensor.
+
+    It is called as `(local, current_spec, target_spec, **options)`.
+    """
+    name, paths = "redistribute_local_tensor", ("_redistribute", "_dispatch", "_api")
+    with ExitStack() as stack:
+        for path in (f"distributed.tensor.{path}" for path in paths):
+            private(f"{path}.{name}")
+            module = private(path)
+            stack.enter_context(_attribute(module, name, replacement(getattr(module, name))))
+        yield
+
+
+@contextmanager
+def _attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+# Modes and the compiler
+
+
+def is_watched(tensor: torch.Tensor) -> bool:
+    """Whether anything follows operators, or the tensor has no values."""
+    return bool(_mode_count() or _is_profiling() or tensor.is_meta or isinstance(tensor, STAND_INS))
+
+
+def declare_collective(operator: Any) -> None:
+    """Have CommDebugMode count an operator, and Inductor neither drop it nor change its turn among others."""
+    if "torch.distributed.tensor.debug" in sys.modules:
+        private("distributed.tensor.debug._comm_mode.c10d_collective_ops").add(operator)
+    if "torch._inductor.lowering" in sys.modules:
+        _lower_as_collective(operator.default)
+
+
+@cache
+def _lower_as_collective(operator: Any) -> None:
+    create = private("_inductor.ir._CollectiveKernel.create_out_of_place")
+    boxed = private("_inductor.ir.TensorBox.create")
+    register = private("_inductor.lowering.register_lowering")(operator, type_promotion_kind=None)
+    register(lambda *arguments: boxed(create(operator, *arguments)))
+
+
+@cache
+def recompile_on_change(state: Callable[[], object]) -> None:
+    """From now on, compiled code runs only while `state()` is what it was when the code was compiled."""
+    graph_class = private("_dynamo.output_graph.OutputGraph")
+    add_guards = private("_dynamo.output_graph.OutputGraph.init_ambient_guards")
+    source = private("_dynamo.source.GlobalStateSource")
+
+    def add_more_guards(graph: Any) -> None:
+        add_guards(graph)
+        then = state()
+
+        def redist_state(builder: Any, guard: Any) -> None:
+            stack = [guard.user_stack] if torch.__version__ >= "2.11" else []
+            text = ["redist.torch.enabled() is as it was"]
+            builder.guard_manager.root.add_lambda_guard(lambda _: state() == then, text, *stack)
+
+        graph.guards.add(source().make_guard(redist_state))
+
+    graph_class.init_ambient_guards = add_more_guards
+    private("_dynamo.reset_code_caches")()
+
+
+def without_autograd_cache() -> Any:
+    """That cache is keyed on a graph from before DTensor chose its collectives."""
+    return private("_functorch.config").patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+
+
+def forward_stack() -> list[str]:
+    """In a backward pass under anomaly detection, the frames that made the running node, as text."""
+    node = private("_C._current_autograd_node")()
+    return node.metadata.get("traceback_", []) if node else []
+
+
+def backward_entry() -> Any:
+    """The code of the last Python frame before autograd's engine."""
+    return private("autograd.graph._engine_run_backward").__code__
+
+
+# Process groups
 
 
 def group_backends(group: Any) -> dict[str, Any]:
@@ -39,7 +216,7 @@ def new_registered_group(name: str, ranks: tuple[int, ...], device: torch.device
     `new_group` will not do. It needs every rank of the job, or, with local synchronisation, names the
     group by how many groups the process has, so members with different pasts wait for each other for ever.
     """
-    world: Any = c10d._world
+    world = private("distributed.distributed_c10d._world")
     store = dist.PrefixStore(name, world.pg_map[dist.group.WORLD][1])
     place = (store, ranks.index(dist.get_rank()), len(ranks))
     group, timeout = dist.ProcessGroup(*place), timeout_of(dist.group.WORLD, device)
@@ -53,7 +230,7 @@ def new_registered_group(name: str, ranks: tuple[int, ...], device: torch.device
     group._set_default_backend(kind)
     group._register_backend(torch.device(device.type), kind, backend)
     group._set_group_name(name)  # type: ignore[arg-type]
-    c10d._register_process_group(name, group)  # type: ignore[arg-type]
+    private("distributed.distributed_c10d._register_process_group")(name, group)
     world.pg_map[group], world.pg_names[group] = (backend.name(), store), name
     world.pg_group_ranks[group] = {rank: number for number, rank in enumerate(ranks)}
     world.pg_backend_config[group], world.pg_to_tag[group] = f"{device.type}:{backend.name()}", f"user:{name}"

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
 
 from redist.errors import RedistError, listed, shown
 from redist.layout import Layout, Mesh, blocks_of, cut_of, is_even
@@ -24,6 +24,7 @@ from redist.layout.strides import (
     renumbered,
     segments_and_cuts,
 )
+from redist.torch.internals import StridedShard, ordered_placements, real_mesh, spec_of, without_modes
 
 REDUCE_OPS = {
     "sum": "sum",
@@ -35,11 +36,14 @@ REDUCE_OPS = {
     "or": "bor",
 }
 REDUCTIONS = {theirs: ours for ours, theirs in REDUCE_OPS.items()}
+_LOGICAL: dict[Placement, Placement] = {Partial("sum"): Partial("bor"), Partial("product"): Partial("band")}
+_notes: dict[int, dict[Any, Any]] = {}
 
 
 def layout_of(dtensor: DTensor) -> Layout:
     """The layout that a DTensor has."""
-    return to_layout(*spelling_of(dtensor), dtensor.shape)
+    device_mesh, placements = spelling_of(dtensor)
+    return to_layout(device_mesh, for_dtype(placements, dtensor.dtype), dtensor.shape)
 
 
 def to_layout(
@@ -77,12 +81,38 @@ def spelling_of(dtensor: DTensor) -> tuple[DeviceMesh, tuple[Placement, ...]]:
         raise RedistError(
             f"expected a DTensor, not a {type(dtensor).__name__}; for plain tensors use redist.torch.run"
         )
-    spec = dtensor._spec
-    if spec.shard_order and not spec.is_default_device_order(spec.shard_order):
-        return spec.mesh, spec._convert_shard_order_to_StridedShard(
-            spec.shard_order, spec.placements, spec.mesh
-        )
-    return spec.mesh, spec.placements
+    spec = spec_of(dtensor)
+    return real_mesh(spec.mesh), ordered_placements(spec)
+
+
+def for_dtype(placements: tuple[Placement, ...], dtype: torch.dtype) -> tuple[Placement, ...]:
+    """DTensor writes `any` and `all` as a pending sum and product of booleans."""
+    return tuple(_LOGICAL.get(p, p) for p in placements) if dtype == torch.bool else placements
+
+
+def notes_on(device_mesh: DeviceMesh) -> dict[Any, Any]:
+    """A cache that ends with the mesh. No other may hold a mesh, which would keep its process groups alive.
+
+    Meshes are told apart by identity: equal ones of two jobs in one process may have other ranks.
+    """
+    notes = _notes.get(id(device_mesh))
+    if notes is None:
+        notes = _notes[id(device_mesh)] = {}
+        weakref.finalize(device_mesh, _notes.pop, id(device_mesh), None)
+    return notes
+
+
+def mesh_of(device_mesh: DeviceMesh | Mesh) -> Mesh:
+    if isinstance(device_mesh, Mesh):
+        return device_mesh
+    if not isinstance(device_mesh, DeviceMesh):
+        raise RedistError(f"device_mesh must be a DeviceMesh, not {shown(device_mesh)}")
+    notes = notes_on(device_mesh)
+    if Mesh not in notes:
+        names = device_mesh.mesh_dim_names or [f"dim{dim}" for dim in range(device_mesh.ndim)]
+        with without_modes():
+            notes[Mesh] = Mesh(dict(zip(names, device_mesh.shape)), device_mesh.mesh.flatten().tolist())
+    return notes[Mesh]
 
 
 def checked_placements(placements: Any, axes: int, dimensions: int) -> tuple[Placement, ...]:
@@ -94,7 +124,7 @@ def checked_placements(placements: Any, axes: int, dimensions: int) -> tuple[Pla
         )
     checked = []
     for placement in given:
-        if type(placement) in (Shard, _StridedShard):
+        if type(placement) in (Shard, StridedShard):
             if not -dimensions <= placement.dim < dimensions:
                 raise RedistError(f"{placement!r} names no dimension of a tensor that has {dimensions}")
             if placement.dim < 0:
@@ -109,13 +139,13 @@ def nested_layout(
     device_mesh: DeviceMesh | Mesh, placements: Any, shape: Iterable[int], uneven: str = "nested"
 ) -> Layout:
     """`to_layout`, under DTensor's rule for uneven sizes even where the default rule cuts alike."""
-    mesh, shape = _as_mesh(device_mesh), checked_shape(shape)
+    mesh, shape = mesh_of(device_mesh), checked_shape(shape)
     strides: list[list[Stride]] = [[] for _ in shape]
     partials: dict[str, Partial] = {}
     for axis, size, placement in zip(
         mesh.names, mesh.sizes, checked_placements(placements, len(mesh.names), len(shape))
     ):
-        if isinstance(placement, Shard | _StridedShard):
+        if isinstance(placement, Shard | StridedShard):
             strides[placement.dim].append(Stride(axis, size, _factor(placement) if size > 1 else 1))
         elif isinstance(placement, Partial):
             partials[axis] = placement
@@ -155,15 +185,6 @@ def _even_points(segments: Sequence[int], blocks: int) -> list[float]:
     ]
 
 
-def _as_mesh(device_mesh: DeviceMesh | Mesh) -> Mesh:
-    if isinstance(device_mesh, Mesh):
-        return device_mesh
-    if not isinstance(device_mesh, DeviceMesh):
-        raise RedistError(f"device_mesh must be a DeviceMesh, not {shown(device_mesh)}")
-    names = device_mesh.mesh_dim_names or [f"dim{dim}" for dim in range(device_mesh.ndim)]
-    return Mesh(dict(zip(names, device_mesh.shape)), device_mesh.mesh.flatten().tolist())
-
-
 def _reduction(partials: Sequence[Partial]) -> str:
     for partial in partials:
         if not is_convertible(partial):
@@ -183,7 +204,7 @@ def _refusal(placement: Any) -> RedistError:
     )
 
 
-def _factor(placement: Shard | _StridedShard) -> int:
+def _factor(placement: Placement) -> int:
     factor = int(getattr(placement, "split_factor", 1))
     if factor < 1:
         raise RedistError(f"{placement!r} needs a split_factor of at least 1")
@@ -191,7 +212,7 @@ def _factor(placement: Shard | _StridedShard) -> int:
 
 
 def _shard(dim: int, factor: int) -> Placement:
-    return Shard(dim) if factor == 1 else _StridedShard(dim, split_factor=factor)
+    return Shard(dim) if factor == 1 else StridedShard(dim, split_factor=factor)
 
 
 def _strides_of(layout: Layout, dim: int) -> list[Stride]:

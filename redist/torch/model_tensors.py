@@ -14,6 +14,7 @@ from redist.layout import Layout, block_indices, blocks_of
 from redist.layout.strides import joined
 from redist.model.shapes import flattened
 from redist.torch.buffers import unwrapped, wrapper_refusal
+from redist.torch.internals import local_of
 from redist.torch.layouts import spelling_of, to_layout
 
 Tensors = dict[str, torch.Tensor]
@@ -49,7 +50,7 @@ def local_tensors(
                     if (form := (*spelling_of(tensor), tensor.shape, shard.layout)) not in checked:
                         _check_spelling(*form, rank, rank if group is None else form[0].get_rank())
                         checked.add(form)
-                    tensor = tensor._local_tensor
+                    tensor = local_of(tensor)
                 tensors[name] = _local(unwrapped(tensor), shard)
     return tensors
 

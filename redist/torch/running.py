@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +15,13 @@ from redist.errors import RedistError, shown
 from redist.ops import Reshape, Split, lowered
 from redist.plans import Plan
 from redist.program import SOURCE, TARGET, Copy, Part, Topology, point_to_point
-from redist.torch import native
+from redist.torch import background, native
 from redist.torch.agreement import check_agreement
 from redist.torch.buffers import Buffers, unwrapped, wrapper_refusal
 from redist.torch.executor import Executor
 from redist.torch.groups import Channel, Ranks, backends, channel_for, place_in, tag_of
+from redist.torch.internals import group_named, is_watched, without_modes
+from redist.torch.operators import as_constant, as_operator, constant
 
 
 class _Step(NamedTuple):
@@ -31,6 +34,7 @@ class _Role(NamedTuple):
 
     ranks: Ranks
     shard_shape: tuple[int, ...] | None
+    result_shape: tuple[int, ...] | None
     steps: tuple[_Step, ...]
     communicates: bool
     digest: int
@@ -46,28 +50,82 @@ def run(
     `check` first makes sure, on all of them, that they have the same plan and the right shards.
     Autograd does not follow the call. A plan that moves nothing may return a view of `shard`.
     """
+    if torch.compiler.is_dynamo_compiling() and (group is None or hasattr(group, "group_name")):
+        return _run_in_graph(shard, as_constant(plan), check, group and group.group_name)
+    return _run(plan, shard, check, group)
+
+
+@torch.compiler.allow_in_graph
+def _run_in_graph(shard: torch.Tensor | None, plan: int, check: bool, group: str | None) -> Any:
+    return _run(constant(plan), shard, check, group and group_named(group))
+
+
+@torch.compiler.disable
+def _run(plan: Plan, shard: torch.Tensor | None, check: bool, group: Any) -> torch.Tensor | None:
     if not isinstance(plan, Plan):
         raise RedistError(f"expected a redist.Plan, not {shown(plan)}")
     (rank, size), shard = place_in(group), unwrapped(shard)
-    device = shard.device if isinstance(shard, torch.Tensor) else _default_device(group)
-    channel = channel_for((), device, group)
-    role = _role(plan, rank, topology_of(plan.cluster), group is None and channel.backend in native.BACKENDS)
-    if role.ranks[-1] >= size:
-        raise RedistError(f"the plan uses rank {role.ranks[-1]}, but the job has only {size} ranks")
-    channel, dtype = channel._replace(ranks=role.ranks), getattr(torch, plan.dtype)
+    given = torch.empty(0, device=_default_device(group)) if shard is None else shard
+    if not (isinstance(given, torch.Tensor) and is_watched(given)):
+        return execute(plan, shard, check, group)
+    role, dtype = _role(plan, rank, size, topology_of(plan.cluster), False), getattr(torch, plan.dtype)
     fault = _fault(shard, role.shard_shape, dtype, rank)
-    if check and rank in role.ranks:
+    if fault or rank not in role.ranks:
+        with without_modes():
+            return execute(plan, shard, check, group)
+    kernel = partial(_kernel, plan, check, group and weakref.ref(group))
+    name = f"{role.digest} {check} {group and id(group)}"
+    given = given.to(dtype)  # an empty tensor may have any
+    shape = (0,) if role.result_shape is None else role.result_shape
+    result = as_operator(kernel, name, given, (), shape, role.communicates)
+    return None if role.result_shape is None else result
+
+
+def _kernel(plan: Plan, check: bool, group_ref: Any, shard: torch.Tensor, *_: Any) -> torch.Tensor | None:
+    return execute(plan, shard, check, group_ref and group_ref())
+
+
+def execute(
+    plan: Plan, shard: torch.Tensor | None, check: bool = False, group: Any = None, async_op: bool = False
+) -> torch.Tensor | None:
+    """`run` on real tensors, below all that follows operators."""
+    (rank, size), shard = place_in(group), unwrapped(shard)
+    device = shard.device if isinstance(shard, torch.Tensor) else _default_device(group)
+    backend = "fake" if device.type == "meta" else backends(group).get(device.type)
+    role = _role(plan, rank, size, topology_of(plan.cluster), group is None and backend in native.BACKENDS)
+    dtype, tag = getattr(torch, plan.dtype), tag_of(role.digest)
+    fault = _fault(shard, role.shard_shape, dtype, rank)
+    channel = None if backend == "fake" else channel_for(role.ranks, device, group)
+    if check and channel and rank in role.ranks:
         check_agreement(role.digest, fault, channel)
     if fault:
         raise fault
     if rank not in role.ranks:
         return None
+    if channel is None:  # a dry run, with no peers
+        return (
+            None if role.result_shape is None else torch.zeros(role.result_shape, dtype=dtype, device=device)
+        )
     tile = None if shard is None or role.shard_shape is None else shard.detach().resolve_conj().resolve_neg()
-    if role.communicates:
-        with channel.reserved(tag_of(role.digest)):
-            tile = _run_steps(role, tile, device, channel)
-    else:
-        tile = _run_steps(role, tile, device, channel)
+    if not role.communicates:
+        return _typed(_run_steps(role, tile, device, channel), dtype)
+    if async_op:
+        if channel.backend == "gloo":  # so that the call can end after `destroy_process_group`
+            channel = channel._replace(group=channel.process_group)
+        work = partial(_communicate, role, device=device, channel=channel, dtype=dtype)
+        return background.started(tag, work, tile, role.result_shape, dtype, device)
+    background.finish(tag)
+    return _communicate(role, tile, device, channel, dtype)
+
+
+def _communicate(
+    role: _Role, tile: torch.Tensor | None, device: torch.device, channel: Channel, dtype: torch.dtype
+) -> torch.Tensor | None:
+    with channel.reserved(tag_of(role.digest)):
+        return _typed(_run_steps(role, tile, device, channel), dtype)
+
+
+def _typed(tile: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor | None:
     return None if tile is None else tile.view(dtype)
 
 
@@ -86,10 +144,12 @@ def _run_steps(
 
 
 @lru_cache(maxsize=1024)
-def _role(plan: Plan, rank: int, topology: Topology, natively: bool) -> _Role:
+def _role(plan: Plan, rank: int, size: int, topology: Topology, natively: bool) -> _Role:
     plan.verify()
     meshes = {plan.source.mesh, *(step.result.mesh for step in plan.steps)}
     ranks = tuple(sorted({member for mesh in meshes for member in mesh.ranks}))
+    if ranks[-1] >= size:
+        raise RedistError(f"the plan uses rank {ranks[-1]}, but the job has only {size} ranks")
     # Ranks that spell a collective out in different ways must not take each other's messages.
     spelling = (
         topology if any(ranks[0] // size != ranks[-1] // size for size in topology.domains) else Topology()
@@ -97,10 +157,15 @@ def _role(plan: Plan, rank: int, topology: Topology, natively: bool) -> _Role:
     return _Role(
         ranks,
         plan.source.local_shape(rank) if rank in plan.source.mesh.ranks else None,
+        plan.target.local_shape(rank) if rank in plan.target.mesh.ranks else None,
         tuple(_steps(plan, rank, topology, natively)),
-        any(not isinstance(step, Reshape | Split) for step in plan.steps),
+        communicates(plan),
         key_of(plan)[0] ^ hash(spelling) % 2**61,
     )
+
+
+def communicates(plan: Plan) -> bool:
+    return any(not isinstance(step, Reshape | Split) for step in plan.steps)
 
 
 def _steps(plan: Plan, rank: int, topology: Topology, natively: bool) -> Iterator[_Step]:

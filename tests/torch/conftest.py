@@ -1,6 +1,8 @@
 from contextlib import closing
 
 import pytest
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.torch.pool import Pool
 
@@ -15,3 +17,17 @@ def four_ranks():
 def six_ranks():
     with closing(Pool(6)) as pool:
         yield pool
+
+
+@pytest.fixture(scope="session")
+def two_ranks():
+    with closing(Pool(2)) as pool:
+        yield pool
+
+
+@pytest.fixture
+def fake_job():
+    """Makes this process rank 0 of a job of 512 that has no other process."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=512)
+    yield
+    dist.destroy_process_group()

@@ -15,6 +15,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 GRACE_SECONDS = 3
+# Imported once, and not by each rank.
+PRELOADED = [
+    "redist.solve.limits",
+    "torch._inductor.compile_fx",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.debug",
+    "torch.distributed.tensor.parallel",
+]
 
 
 class Pool:
@@ -30,7 +38,7 @@ class Pool:
 
     def start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["redist.torch", "torch._dynamo", "pytest"])
+        context.set_forkserver_preload(["redist.torch", "pytest", *PRELOADED])
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()

@@ -2,13 +2,17 @@
 
 import itertools
 import logging
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.testing._internal.two_tensor import TwoTensor
 
 import redist
 from redist import RedistError
@@ -141,16 +145,43 @@ def test_second_gradient(four_ranks):
     four_ranks.run(second_gradient)
 
 
-def compiled():
-    mesh, whole = device_mesh((2, 2)), whole_numbers((8, 4), 0)
-    leaf = spread(whole, mesh, [S0, S1]).requires_grad_()
-    result = torch.compile(lambda x: redistribute(x * 2, mesh, [S1, R]) * 3, backend="eager")(leaf)
-    result.sum().backward()
-    assert torch.equal(result.full_tensor(), whole * 6) and (leaf.grad.full_tensor() == 6).all()
+def any_and_all():
+    mesh, whole = device_mesh((2, 2)), torch.arange(30.0).reshape(5, 6)
+    for limit, reduce in itertools.product([-1, 3, 28, 99], [torch.any, torch.all]):
+        flag = reduce(spread(whole, mesh, [S0, S1]) > limit)
+        assert redistribute(flag, mesh, [R, R]).to_local() == reduce(whole > limit)
+    assert layout_of(flag).reduce == "and"
+    flags = (spread(whole, mesh, [S0, S1]) > 26).any(0)
+    assert torch.equal(redistribute(flags, mesh, [S0, R]).full_tensor(), (whole > 26).any(0))
 
 
-def test_inside_a_compiled_function(four_ranks):
-    four_ranks.run(compiled)
+def test_any_and_all(four_ranks):
+    four_ranks.run(any_and_all)
+
+
+def wrapped_local_tensors():
+    mesh, rows = device_mesh((2, 2)), torch.ones(2, 2)
+    for dtype, options in itertools.product(
+        [torch.float32, torch.bits8], [{}, {"async_op": True}, {"check": True}]
+    ):
+        inner = rows.view(dtype)
+        tensor = DTensor.from_local(TwoTensor(inner, inner.clone()), mesh, [S0, S1])
+        for mode in (nullcontext(), CommDebugMode()):
+            with mode, pytest.raises(RedistError, match="is a TwoTensor"):
+                redistribute(tensor, mesh, [S1, S0], **options)
+
+
+def test_a_tensor_that_wraps_others_is_refused_by_name(four_ranks):
+    four_ranks.run(wrapped_local_tensors)
+
+
+def in_dtensors_place():
+    with mock.patch.object(DTensor, "redistribute", redistribute):
+        dtensors_own_partials()
+
+
+def test_it_may_be_put_in_dtensors_place_by_hand(four_ranks):
+    four_ranks.run(in_dtensors_place)
 
 
 def fsdp_with_tensor_parallelism(rows):

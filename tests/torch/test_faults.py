@@ -1,7 +1,11 @@
 """Bad input, ranks that disagree or die, and the life of process groups."""
 
+import gc
 import os
+import subprocess
+import sys
 import time
+import weakref
 from contextlib import closing
 from datetime import timedelta
 from unittest import mock
@@ -10,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _world
+from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 
 import redist
 import redist.torch
@@ -43,7 +48,7 @@ def refuse_bad_input():
         (plan, None, "must be a tensor, not None"),
         (plan, torch.zeros(3).numpy(), "must be a tensor"),
         (plan, torch.zeros(3).to_sparse(), "plain, dense tensor"),
-        (plan, torch.zeros(3, device="meta"), "no back end for meta tensors"),
+        (plan, torch.zeros(4, device="meta"), r"shard is torch.float32\[4\]"),
         (outside, torch.zeros(4), "outside the source's mesh"),
         (gather_plan([0, 1, 2, 9]), torch.zeros(3), "uses rank 9, but the job has only 4"),
         (gather_plan([0, 1, 2, 3], "4*n", hints={"n": 3}), torch.zeros(3), "bind the plan"),
@@ -127,17 +132,64 @@ def test_messages_do_not_mix_with_the_users(four_ranks):
 
 
 def start_again(folder):
-    gather([0, 1])
-    rank = dist.get_rank()
-    dist.barrier()
+    rank, threads, ended = dist.get_rank(), [], []
     dist.destroy_process_group()
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=1 - rank, world_size=2)
-    gather([0, 1])
+    for job in range(3):
+        rank = 1 - rank
+        dist.init_process_group("gloo", init_method=f"file://{folder}/{job}", rank=rank, world_size=2)
+        mesh = init_device_mesh("cpu", (2, 1))
+        tensor = DTensor.from_local(torch.full((1,), rank), mesh, [Shard(0), Replicate()])
+        for async_op in (False, True):
+            whole = redist.torch.redistribute(tensor, mesh, [Replicate()] * 2, async_op=async_op)
+            assert whole.to_local().tolist() == [0, 1]
+        with mock.patch.object(native, "BACKENDS", {"gloo"}):
+            gather([0, 1], check=True)
+        ended += map(weakref.ref, [mesh, *_world.pg_names])
+        dist.barrier()
+        dist.destroy_process_group()
+        del mesh, tensor, whole
+        gc.collect()
+        threads.append(len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0)
+    assert [alive() for alive in ended if alive() is not None] == []
+    assert threads[0] >= threads[-1]
 
 
-def test_a_job_may_end_and_start_again(tmp_path):
+def test_a_job_that_starts_again_leaks_no_group_or_thread(tmp_path):
     with closing(Pool(2)) as pool:
         pool.run(start_again, tmp_path)
+
+
+LAST_CALL = """
+import os, sys, time, torch, torch.distributed as dist, redist.torch
+from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+folder, ending = sys.argv[1:]
+rank = int(os.fork() == 0)
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+tensor = DTensor.from_local(torch.full((1,), rank), init_device_mesh("cpu", (2,)), [Shard(0)])
+redist.torch.redistribute(tensor, None, [Replicate()])
+redist.torch.background.EXIT_PATIENCE = 600
+if rank == 0:
+    redist.torch.redistribute(tensor, None, [Replicate()], async_op=True)
+    if ending == "fails":
+        raise MemoryError
+    dist.destroy_process_group()
+else:
+    parent = os.getppid()
+    time.sleep(0.5)
+    while ending == "fails" and os.getppid() == parent:  # never joins, and outlives rank 0
+        time.sleep(0.1)
+    if ending != "fails":
+        print(redist.torch.redistribute(tensor, None, [Replicate()]).to_local().tolist(), flush=True)
+    os._exit(0)
+"""
+
+
+@pytest.mark.parametrize(("ending", "status", "printed"), [("fails", 1, ""), ("ends", 0, "[0, 1]\n")])
+def test_only_a_rank_that_failed_leaves_its_last_call_unfinished(tmp_path, ending, status, printed):
+    command = [sys.executable, "-c", LAST_CALL, tmp_path, ending]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, done.stdout.endswith(printed)) == (status, True), done.stderr
 
 
 def lose_a_peer(how):

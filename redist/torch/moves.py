@@ -1,0 +1,140 @@
+"""Moves a DTensor's local tensor from one mesh and placements to another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Placement, Shard
+
+from redist.base.dtypes import ITEMSIZE
+from redist.cost import Cluster, cost_model
+from redist.errors import RedistError, one_of, shown
+from redist.layout import Layout, Mesh
+from redist.planner import plan
+from redist.plans import Plan
+from redist.torch.arithmetic import plain_dtype
+from redist.torch.buffers import unwrapped, wrapper_refusal
+from redist.torch.internals import StridedShard, is_watched
+from redist.torch.layouts import for_dtype, nested_layout
+from redist.torch.operators import as_operator
+from redist.torch.running import communicates, execute
+
+Shape = tuple[int, ...]
+Options = tuple[tuple[str, Any], ...]  # the cluster comes first
+
+PLANNING_OPTIONS = [name for name in plan.__kwdefaults__ or () if name not in ("dtype", "hints")]
+
+
+class End(NamedTuple):
+    """Where a tensor lies. It holds no DeviceMesh, so that caches may keep it."""
+
+    mesh: Mesh
+    placements: tuple[Placement, ...]
+
+    def layout(self, shape: Shape, dtype: torch.dtype) -> Layout:
+        return nested_layout(self.mesh, for_dtype(self.placements, dtype), shape)
+
+
+class Move(NamedTuple):
+    """A redistribution of a tensor of any shape and dtype."""
+
+    source: End
+    target: End
+    options: Options
+    check: bool = False
+
+
+def checked_options(given: Mapping[str, Any]) -> Options:
+    for name, value in given.items():
+        one_of("option", name, PLANNING_OPTIONS)
+        if not isinstance(value, Hashable) and name != "cluster":
+            raise RedistError(f"{name} cannot be {shown(value)}; see redist.plan")
+    others = sorted(item for item in given.items() if item[0] != "cluster")
+    return (("cluster", cost_model(given.get("cluster", "h100"))), *others)
+
+
+def plan_for(move: Move, shape: Shape, dtype: torch.dtype) -> Plan:
+    """The plan that `redistribute` and `enabled` run, and that `trace` prices."""
+    # A function may price differently tomorrow.
+    planner = _remembered_plan if isinstance(move.options[0][1], Cluster) else _plan
+    return planner(move.source, move.target, shape, dtype, move.options)
+
+
+def _plan(source: End, target: End, shape: Shape, dtype: torch.dtype, options: Options) -> Plan:
+    ends = source.layout(shape, dtype), target.layout(shape, dtype)
+    if not any(end.unreduced for end in ends) and str(dtype).removeprefix("torch.") not in ITEMSIZE:
+        dtype = plain_dtype(dtype)  # its bits are only moved
+    return plan_with(*ends, dtype, options)
+
+
+def plan_with(source: Layout, target: Layout, dtype: torch.dtype, options: Options) -> Plan:
+    """Overlap is tried wherever it can be, since `plan` takes it only where it gains."""
+    given = dict(options)
+    given.setdefault("overlap", given.get("ops", "all") == "all" and isinstance(given["cluster"], Cluster))
+    return plan(source, target, dtype=dtype, **given)
+
+
+_remembered_plan = lru_cache(maxsize=4096)(_plan)
+
+
+def moved(move: Move, local: torch.Tensor, shape: Shape, async_op: bool) -> torch.Tensor:
+    """The new local tensor, contiguous. The compiler's sizes may be symbols, and are planned when known."""
+    local = unwrapped(local)
+    if not is_watched(local) or wrapper_refusal(local):  # refused below, on all ranks with `check`
+        result = _kernel(move, local, shape, async_op)
+        return local.new_empty(local_shape(move.target, shape)) if result is None else result.contiguous()
+    sends = not is_static(shape) or move.check or communicates(plan_for(move, shape, local.dtype))
+    kernel = partial(_kernel, move)
+    return as_operator(kernel, repr(move), local, shape, local_shape(move.target, shape), sends, async_op)
+
+
+def _kernel(move: Move, local: torch.Tensor, shape: Shape, async_op: bool) -> torch.Tensor | None:
+    chosen, dtype = plan_for(move, shape, local.dtype), local.dtype
+    if (wire := getattr(torch, chosen.dtype)) == dtype or wrapper_refusal(local):
+        return execute(chosen, local, move.check, None, async_op)
+    result = execute(chosen, local.resolve_conj().view(wire), move.check, None, async_op)
+    return None if result is None else result.view(dtype)
+
+
+def is_static(shape: Sequence[Any]) -> bool:
+    return all(type(size) is int for size in shape)
+
+
+def local_shape(end: End, shape: Shape) -> Shape:
+    """This rank's. Outside the mesh, the backward of `to_local` needs every dimension of the empty tensor."""
+    rank = dist.get_rank()
+    if rank not in end.mesh.ranks:
+        return (0,) * max(1, len(shape))
+    if is_static(shape):
+        return _static_local_shape(end, shape, rank)
+    return tuple(_local_size(end, dim, size, rank) for dim, size in enumerate(shape))
+
+
+@lru_cache(maxsize=4096)
+def _static_local_shape(end: End, shape: Shape, rank: int) -> Shape:
+    return nested_layout(end.mesh, end.placements, shape).local_shape(rank)
+
+
+def _local_size(end: End, dim: int, size: Any, rank: int) -> Any:
+    """A size that may be a symbol, with no more conditions on it than DTensor would make."""
+    places = np.unravel_index(end.mesh.ranks.index(rank), end.mesh.sizes)
+    cuts = [
+        (parts, int(place), getattr(placement, "split_factor", 1))
+        for parts, place, placement in zip(end.mesh.sizes, places, end.placements)
+        if isinstance(placement, Shard | StridedShard) and placement.dim == dim
+    ]
+    if size % math.prod(parts * factor for parts, _, factor in cuts) == 0:
+        return size // math.prod(parts for parts, _, _ in cuts)
+    if any(factor > 1 for _, _, factor in cuts):
+        ndim = 1 + max(getattr(placement, "dim", 0) for placement in end.placements)
+        return _static_local_shape(end, (int(size),) * ndim, rank)[dim]
+    for parts, place, _ in cuts:
+        full = (size + parts - 1) // parts
+        size = torch.sym_max(0, torch.sym_min(full, size - full * place))
+    return size

@@ -1,0 +1,138 @@
+"""Steps in where DTensor moves a local tensor, which all its redistributions do through one function."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from redist.cost import Cluster
+from redist.errors import RedistError
+from redist.layout import Layout, Mesh
+from redist.torch.buffers import unwrapped, wrapper_refusal
+from redist.torch.choices import Choice, choose
+from redist.torch.internals import (
+    AsyncCollectiveTensor,
+    StridedShard,
+    intercepted,
+    real_mesh,
+    recompile_on_change,
+    without_autograd_cache,
+)
+from redist.torch.layouts import notes_on
+from redist.torch.moves import Options, checked_options, is_static, local_shape, moved, plan_with
+
+Listener = Callable[[torch.Tensor, Any, Any, bool], None]  # the local tensor, two specs, and `backward`
+
+STAND_IN_SIZE = 64  # for each rank, of a dimension whose size the compiler leaves open
+_MOST_CHOICES = 4096  # for each mesh
+
+_options: list[Options] = []  # of the open `enabled` blocks; the last one counts
+_listeners: list[Listener] = []
+_patches, _lock = ExitStack(), threading.Lock()
+
+
+@contextmanager
+def enabled(**planning_options: Any) -> Iterator[None]:
+    """Inside the block, DTensor's own redistributions take redist's plans, on every thread.
+
+    That covers explicit calls, those inside operators, and gradients. One stays DTensor's where redist
+    cannot plan it or has nothing better. Every rank must enter the block, with the same options.
+    `planning_options` are those of `redist.plan`, such as `cluster`.
+    """
+    options = pricing_options(planning_options)
+    recompile_on_change(_current_options)
+    with without_autograd_cache(), _joined(_options, options):
+        yield
+
+
+def listening(listener: Listener) -> Any:
+    return _joined(_listeners, listener)
+
+
+def pricing_options(given: dict[str, Any]) -> Options:
+    """Checked now, since later a plan that fails only leaves its call to DTensor."""
+    options = checked_options(given)
+    if not isinstance(options[0][1], Cluster):
+        raise RedistError("a cost function cannot price DTensor's own steps; give a cluster's profile")
+    nothing = Layout(Mesh({"x": 1}), (0,), [None])
+    plan_with(nothing, nothing, torch.float32, options)
+    return options
+
+
+def choice_for(
+    current: Any, target: Any, dtype: torch.dtype, options: Options, backward: bool
+) -> Choice | None:
+    """None where DTensor does nothing on this rank, or will raise its own error."""
+    shape, notes = current.tensor_meta and current.tensor_meta[0], notes_on(real_mesh(current.mesh))
+    orders = getattr(current, "shard_order", None), getattr(target, "shard_order", None)
+    key = (current.placements, target.placements, orders, shape, dtype, options, backward)
+    try:
+        if current.mesh is target.mesh or current.mesh == target.mesh:
+            return notes[key]
+        return None
+    except (KeyError, TypeError):  # a symbol has no hash
+        pass
+    device_mesh = real_mesh(current.mesh)
+    if shape is None or device_mesh.get_coordinate() is None:
+        return None
+    if not is_static(shape):
+        if StridedShard in map(type, (*current.placements, *target.placements)):
+            return None
+        # The sizes that ranks were compiled at may differ, so they must not decide.
+        sizes = tuple(n if type(n) is int else STAND_IN_SIZE * device_mesh.size() for n in shape)
+        return choose(current, target, sizes, dtype, options, backward)
+    if len(notes) > _MOST_CHOICES:
+        notes.clear()
+    choice = notes[key] = choose(current, target, tuple(shape), dtype, options, backward)
+    return choice
+
+
+def is_plain(local: torch.Tensor) -> bool:
+    if isinstance(local, AsyncCollectiveTensor):
+        local = unwrapped(local)
+    return local.layout == torch.strided and not local.is_nested and not wrapper_refusal(local)
+
+
+def _current_options() -> Options | None:
+    return _options[-1] if _options else None
+
+
+@contextmanager
+def _joined(members: list[Any], member: Any) -> Iterator[None]:
+    """DTensor is patched for as long as any block is open. Threads may leave theirs in any order."""
+    with _lock:
+        if not (_options or _listeners):
+            _patches.enter_context(intercepted(_in_place_of))
+        members.append(member)
+    try:
+        yield
+    finally:
+        with _lock:
+            del members[max(at for at, other in enumerate(members) if other is member)]
+            if not (_options or _listeners):
+                _patches.close()
+
+
+def _in_place_of(theirs: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @torch.compiler.disable
+    def move_local_tensor(local: torch.Tensor, current: Any, target: Any, **how: Any) -> torch.Tensor:
+        backward = how.get("is_backward", False)
+        choice = choice_for(current, target, local.dtype, _options[-1], backward) if _options else None
+        move = choice and choice.move
+        if (
+            move
+            and is_plain(local)
+            and local.shape == local_shape(move.source, shape := tuple(current.shape))
+        ):
+            result = moved(move, local, shape, how.get("async_op", False))
+        else:
+            result = theirs(local, current, target, **how)
+        for listener in _listeners:
+            listener(local, current, target, backward)
+        return result
+
+    return move_local_tensor
