@@ -8,6 +8,7 @@ Inputs are in the page cache. redist waits until its output is on the disk; of t
 """
 
 import argparse
+import compileall
 import os
 import shutil
 import statistics
@@ -16,6 +17,7 @@ import sys
 import time
 from pathlib import Path
 
+import redist
 from redist.base.text import table
 
 STRATEGIES = ["--source-strategy", "mp4.ckpt", "--target-strategy", "mp2.ckpt"]
@@ -53,6 +55,7 @@ def main():
     options.add_argument("--repeats", type=int, default=5)
     options.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     args, peers = options.parse_args(), Path(__file__).absolute().with_name("peers.py")
+    compileall.compile_dir(redist.__path__[0], quiet=1)  # as pip does for the peers, and for redist itself
     os.chdir(args.data)
     rows = [["peer", "peer's s", "redist's s", "ratio", "peer's MiB", "redist's MiB"]]
     for job in args.only:
@@ -65,13 +68,13 @@ def main():
         runs = [
             (*from_clean_start(theirs, source), *from_clean_start(ours, source)) for _ in range(args.repeats)
         ]
-        peer, peer_memory, redist, memory = map(statistics.median, zip(*runs))
+        peer, peer_memory, own, memory = map(statistics.median, zip(*runs))
         rows.append(
             [
                 job,
                 f"{peer:.2f}",
-                f"{redist:.2f}",
-                f"{redist / peer:.2f}",
+                f"{own:.2f}",
+                f"{own / peer:.2f}",
                 f"{peer_memory:.0f}",
                 f"{memory:.0f}",
             ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,12 +12,12 @@ import numpy as np
 from redist.base.dtypes import ITEMSIZE, numpy_dtype
 from redist.checkpoint.files import Extent
 from redist.checkpoint.output import Tile, cut
-from redist.checkpoint.reading import read_box
+from redist.checkpoint.reading import empty_bits, read_box
 from redist.checkpoint.stored import Checkpoint, Shard
 from redist.errors import RedistError
 from redist.model.pieces import Resolved
 from redist.model.stored import Conversion, StoredBox, tiled
-from redist.program import Copy, Fill, Part, Program, Round, Work, whole
+from redist.program import BlockScales, Copy, Part, Program, Round, row_major
 from redist.simulator.executor import execute
 
 WINDOW_ELEMENTS = 2**21
@@ -78,35 +79,29 @@ class Filling:
 
     def filled(self, window: Tile) -> np.ndarray:
         """The window's bytes."""
-        arrays = {_WINDOW: np.empty(window.nbytes // ITEMSIZE[window.dtype], numpy_dtype(window.dtype))}
         if window.constant is not None:
-            arrays[_WINDOW][...] = window.constant
+            return np.full(1, window.constant, window.dtype).view(np.uint8)
+        bits = empty_bits(math.prod(window.shape), window.dtype)
         for box in window.boxes:
-            program = self._conversion.program(window.target, _box(box, _WINDOW))
+            program, arrays = self._conversion.program(window.target, _box(box, _WINDOW)), {}
             for work in program.rounds[0].work:
-                if rest := self._after_reading(work, arrays):
-                    execute({0: Program(program.buffers, (Round(work=(rest,)),))}, {0: arrays})
-            arrays = {_WINDOW: arrays[_WINDOW]}
-        return arrays[_WINDOW].view(np.uint8)
+                if isinstance(work, Copy | BlockScales):
+                    extent, dtype = self._extents[int((source := work.source).buffer)]
+                    if isinstance(work, Copy) and dtype == window.dtype and not source.scales:
+                        read_box(extent, source.offset, source.strides, _view(bits, work.target))
+                        continue
+                    read_box(extent, source.offset, source.strides, read := empty_bits(source.shape, dtype))
+                    arrays[_READ] = read.view(numpy_dtype(dtype))
+                    source = source._replace(buffer=_READ, offset=0, strides=row_major(source.shape))
+                    work = work._replace(source=source)
+                arrays[_WINDOW] = bits.view(numpy_dtype(window.dtype))
+                execute({0: Program(program.buffers, (Round(work=(work,)),))}, {0: arrays})
+        return bits.view(np.uint8)
 
-    def _after_reading(self, work: Work, arrays: dict[str, np.ndarray]) -> Work | None:
-        """Reads what some work needs from a file, and gives what is left to do with it in memory."""
-        if isinstance(work, Fill):
-            return work
-        source: Part = work.source  # type: ignore[union-attr]
-        (extent, dtype), window = self._extents[int(source.buffer)], arrays[_WINDOW]
-        if isinstance(work, Copy) and not source.scales and numpy_dtype(dtype) == window.dtype:
-            offset, steps = (
-                work.target.offset * window.itemsize,
-                [n * window.itemsize for n in work.target.strides],
-            )
-            place = np.ndarray(work.target.shape, window.dtype, window.view(np.uint8), offset, steps)
-            read_box(extent, source.offset, source.strides, place)
-            return None
-        arrays[_READ] = np.empty(source.shape, numpy_dtype(dtype))
-        read_box(extent, source.offset, source.strides, arrays[_READ])
-        read = whole(_READ, source.shape)._replace(dtype=source.dtype, scales=source.scales)
-        return work._replace(source=read)  # type: ignore[call-arg]
+
+def _view(flat: np.ndarray, part: Part) -> np.ndarray:
+    steps = [stride * flat.itemsize for stride in part.strides]
+    return np.ndarray(part.shape, flat.dtype, flat, part.offset * flat.itemsize, steps)
 
 
 def _box(shard: Shard, buffer: str) -> StoredBox:

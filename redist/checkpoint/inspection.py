@@ -14,7 +14,7 @@ from redist.checkpoint.filling import Filling, Overlap
 from redist.checkpoint.formats import read_checkpoint
 from redist.checkpoint.output import Tile
 from redist.checkpoint.reports import Comparison, Inspection, TensorInfo
-from redist.checkpoint.stored import Checkpoint
+from redist.checkpoint.stored import Checkpoint, collector_paused
 from redist.checkpoint.targets import unchanged, whole_tiles
 from redist.model.pieces import Resolved
 
@@ -22,6 +22,7 @@ PathLike = str | os.PathLike[str]
 _THREADS = 4
 
 
+@collector_paused()
 def inspect(path: PathLike, *, source_strategy: PathLike | None = None) -> Inspection:
     """The tensors of a checkpoint in any format. Only metadata is read.
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from redist.base.dtypes import ITEMSIZE, numpy_dtype
+from redist.base.dtypes import ITEMSIZE
 from redist.base.text import parse_size
 from redist.checkpoint.files import Checksum, Extent
 from redist.checkpoint.filling import WINDOW_ELEMENTS, Filling, Overlap
 from redist.checkpoint.output import Item, Tail, Tile, cut, whole_tile
-from redist.checkpoint.reading import blocks, check_checksum, read_box
+from redist.checkpoint.reading import blocks, check_checksum, empty_bits, read_box
 from redist.checkpoint.stored import Shard, cropped
 from redist.errors import RedistError, located, whole_number
 
@@ -166,5 +166,5 @@ def check(step: Checksum | Overlap) -> None:
 def _bytes_of(shard: Shard, window: Tile) -> np.ndarray:
     part = cropped(shard, window.boxes[0].start, window.shape)
     assert part
-    read_box(part.extent, part.offset, part.strides, array := np.empty(part.shape, numpy_dtype(window.dtype)))
+    read_box(part.extent, part.offset, part.strides, array := empty_bits(part.shape, window.dtype))
     return array.reshape(-1).view(np.uint8)

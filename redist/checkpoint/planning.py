@@ -19,7 +19,7 @@ from redist.checkpoint.formats import WRITERS, read_checkpoint
 from redist.checkpoint.options import Options
 from redist.checkpoint.output import Contents, Files, Item, Tail, Tile, nbytes_of
 from redist.checkpoint.reports import Conversion, TensorInfo
-from redist.checkpoint.stored import Checkpoint
+from redist.checkpoint.stored import Checkpoint, collector_paused
 from redist.checkpoint.targets import target_of
 from redist.errors import RedistError, shown
 from redist.model.patterns import first_matches
@@ -34,6 +34,7 @@ class Plan(NamedTuple):
     fingerprint: str
 
 
+@collector_paused()
 def planned(source: Path, output: Path, options: Options) -> Plan:
     checkpoint, writer = read_checkpoint(source, options.source_strategy), WRITERS[options.to]
     carried = companions(checkpoint.folder)

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 import numpy as np
 from zlib_ng.zlib_ng import crc32  # ten times as fast as the standard one
 
+from redist.base.dtypes import ITEMSIZE
 from redist.checkpoint.files import Checksum, Extent
 from redist.checkpoint.stored import Sizes, span
 from redist.errors import RedistError
@@ -32,14 +33,18 @@ def _opened(path: str) -> Iterator[int]:
         raise
 
 
+def empty_bits(shape: int | Sizes, dtype: str) -> np.ndarray:
+    """Room for elements of `dtype`. Moving them needs no `ml_dtypes`, which is slow to import."""
+    return np.empty(shape, f"V{width}" if (width := ITEMSIZE[dtype]) > 8 else f"u{width}")
+
+
 def read_box(extent: Extent, offset: int, strides: Sizes, into: np.ndarray) -> None:
     """Fill an array from the elements at `offset + index · strides` of an extent."""
-    bits = into.view(f"V{into.itemsize}" if into.itemsize > 8 else f"u{into.itemsize}")
     # In the file's order, so that a transposed box is read in runs too.
     order = sorted(range(into.ndim), key=lambda dim: -strides[dim])
     with _opened(extent.path) as descriptor:
         start = extent.start + offset * into.itemsize
-        _read_box(descriptor, extent.path, start, tuple(strides[dim] for dim in order), bits.transpose(order))
+        _read_box(descriptor, extent.path, start, tuple(strides[dim] for dim in order), into.transpose(order))
 
 
 def _read_box(descriptor: int, path: str, start: int, strides: Sizes, into: np.ndarray) -> None:

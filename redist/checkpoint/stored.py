@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -89,6 +91,18 @@ def _check_shard(name: str, tensor: Tensor, shard: Shard) -> None:
         )
     if (shard.offset + span(shard.shape, shard.strides)) * ITEMSIZE[tensor.dtype] > shard.extent.nbytes:
         raise RedistError(f"{name}: a shard of shape {list(shard.shape)} needs more bytes than are stored")
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Metadata is millions of objects that stay; searching them for cycles takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def checked_name(name: Any) -> str:

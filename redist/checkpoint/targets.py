@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from redist.base.files import read_text
 from redist.checkpoint.files import Extent
-from redist.checkpoint.formats import mindspore
 from redist.checkpoint.options import Options
 from redist.checkpoint.output import Files, Tile, rank_tile, whole_tile
 from redist.checkpoint.stored import Checkpoint
 from redist.errors import RedistError
+from redist.model import recipes
 from redist.model.mapping import resolve
 from redist.model.pieces import Resolved, Tensor
 
@@ -47,14 +47,13 @@ def target_of(
         )
     if options.target_strategy is None:
         return Target(mapping, [whole_tiles(mapping)], {}, notes)
-    strategies = mindspore.Strategies(options.target_strategy)
-    ranks = mindspore.rank_tiles(mapping.targets, strategies)
-    return Target(mapping, ranks, strategies.as_files(), notes)
+    from redist.checkpoint.strategies import Strategies
+
+    strategies = Strategies(options.target_strategy)
+    return Target(mapping, strategies.rank_tiles(mapping.targets), strategies.as_files(), notes)
 
 
 def _by_recipe(sources: dict[str, Tensor], options: Options, config: Extent | None) -> Target:
-    from redist.model import recipes
-
     if config is None:
         raise RedistError("a recipe is sized from the model's config.json; give it as --config")
     given = resolve(sources, options.rules).targets

@@ -91,6 +91,7 @@ for name in ("dcp_fsdp_adam", "per_rank_dtensor", "deepspeed_zero3"):
     assert compare(f"{samples}/{name}", f"{folder}/{name}")
 sample = f"{samples}/mindspore_pipeline"
 inspect(f"{sample}/source_ckpt", source_strategy=f"{sample}/source_strategy.ckpt")
-print(*{"torch", "mindspore", "deepspeed", "safetensors", "ortools", "sympy"} & sys.modules.keys())
+heavy = {"torch", "mindspore", "deepspeed", "safetensors", "ortools", "sympy", "ml_dtypes"}
+print(*heavy & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", code, SAMPLES, tmp_path]).strip() == b""

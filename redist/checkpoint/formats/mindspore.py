@@ -2,59 +2,24 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from redist.base.files import read_bytes
 from redist.checkpoint.files import Extent, Folder, parsing
 from redist.checkpoint.formats import mindspore_files, safetensors
-from redist.checkpoint.output import Contents, Files, Tile, rank_tile, whole_tile
-from redist.checkpoint.stored import Checkpoint, Sizes, Tensor, placed
-from redist.errors import RedistError, located
-from redist.layout import Layout
-from redist.mindspore.strategy_files import Strategy, read_strategies, strategy_layout, whole_shape
+from redist.checkpoint.output import Contents, Files
+from redist.checkpoint.stored import Checkpoint, Tensor
+from redist.errors import RedistError
 
-STRATEGY_NAME = re.compile(r".*strategy.*\.(json|ckpt)")
+if TYPE_CHECKING:
+    from redist.checkpoint.strategies import Strategies
+
+_STRATEGY = re.compile(r".*strategy.*\.(json|ckpt)")
 _RANK = re.compile(r"rank_(0|[1-9]\d{0,6})")
 _STEP = re.compile(r"-\d+_\d+(?=\.\w+$)")  # as ModelCheckpoint ends its names: epoch and step
-
-
-class Strategies:
-    """A strategy file, as the layouts of each rank's parameters. Stage s has the s-th run of ranks."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path, self.stages = path, read_strategies(path)
-        found = {item for stages in self.stages.values() for item in stages.items()}
-        self._per_stage = max(math.prod(strategy.dev_matrix) for _, strategy in found)
-        numbers = {stage for stage, _ in found}
-        if missing := set(range(len(numbers))) - numbers:
-            raise RedistError(
-                f"{path}: stage {min(missing)} is missing; give the folder of all stages' files"
-            )
-        self.ranks = len(numbers) * self._per_stage
-
-    def of(self, name: str, rank: int) -> Strategy | None:
-        return self.stages[name].get(rank // self._per_stage)
-
-    def as_files(self) -> Files:
-        """A copy to keep beside the ranks' folders, where `read_folder` finds it."""
-        path = Path(self.path)
-        if path.is_dir():
-            return {
-                f"strategy/{file.name}": [read_bytes(file)]
-                for file in sorted(path.iterdir())
-                if file.is_file()
-            }
-        return {"strategy.json" if path.suffix.lower() == ".json" else "strategy.ckpt": [read_bytes(path)]}
-
-
-@lru_cache(4096)
-def _layout(strategy: Strategy, shape: Sizes) -> Layout:
-    return strategy_layout({0: strategy}, shape)
 
 
 def has_mindspore(names: Sequence[str]) -> bool:
@@ -69,8 +34,9 @@ def read_file(folder: Folder, file: Extent) -> Checkpoint:
 
 
 def read_folder(folder: Folder, strategy: str | os.PathLike[str] | None) -> Checkpoint:
-    names = folder.names()
-    present = sorted(int(match[1]) for match in map(_RANK.fullmatch, names) if match)
+    from redist.checkpoint.strategies import Strategies  # which no other format should wait for
+
+    present = sorted(int(match[1]) for match in map(_RANK.fullmatch, folder.names()) if match)
     strategy = _own_strategy(folder) if strategy is None else strategy
     if strategy is None and present != [0]:
         raise RedistError(
@@ -101,7 +67,7 @@ def read_folder(folder: Folder, strategy: str | os.PathLike[str] | None) -> Chec
 
 def _own_strategy(folder: Folder) -> Path | None:
     """The one strategy file among the ranks' folders, or a folder `strategy` of the stages' files."""
-    if len(own := list(filter(STRATEGY_NAME.fullmatch, folder.names()))) == 1:
+    if len(own := list(filter(_STRATEGY.fullmatch, folder.names()))) == 1:
         return Path(folder.file(own[0]).path)
     if not (folder.path / "strategy").is_dir():
         return None
@@ -115,7 +81,7 @@ def _rank_file(folder: Folder, rank: int, present: Sequence[int]) -> Extent:
     folder.check_inside(inner)
     names = folder.names(inner) if rank in present else []
     files = [name for name in names if name.endswith((".ckpt", ".safetensors"))]
-    files = [name for name in files if not STRATEGY_NAME.fullmatch(name)]
+    files = [name for name in files if not _STRATEGY.fullmatch(name)]
     if not files:
         raise RedistError(f"{folder.path / inner}: this rank's file is missing; copy it here")
     if len(files) > 1:
@@ -148,33 +114,8 @@ def _read_rank(checkpoint: Checkpoint, file: Extent, strategies: Strategies | No
         tensors = {name: Tensor(shard.shape, dtype, [shard]) for name, dtype, shard in entries}
     with parsing(file.path, "a MindSpore checkpoint"):
         for name, local in tensors.items():
-            if strategies is None or name not in strategies.stages:
-                checkpoint.add(name, *local)
-            elif (strategy := strategies.of(name, rank)) is None:
-                continue  # another stage trains it, so this is a stale copy
-            elif local.shape == strategy.shape:  # `integrated_save` gathers a parameter before saving it
-                checkpoint.add(name, *local)
-            else:
-                with located(f"{name}, as {strategies.path} cuts it"):
-                    layout = _layout(strategy, strategy.shape or whole_shape(strategy, local.shape))
-                    shards = list(placed(local, layout, rank % layout.mesh.size))
-                checkpoint.add(name, layout.shape, local.dtype, shards)
-
-
-def rank_tiles(tensors: Mapping[str, tuple[Sizes, str]], strategies: Strategies) -> list[list[Tile]]:
-    """A parameter that the strategy does not name is whole on every rank."""
-    if not strategies.stages.keys() & tensors.keys():
-        raise RedistError(f"{strategies.path}: it names none of the tensors; give this model's strategy")
-    ranks: list[list[Tile]] = [[] for _ in range(strategies.ranks)]
-    for name, (shape, dtype) in tensors.items():
-        for rank, tiles in enumerate(ranks):
-            if name not in strategies.stages:
-                tiles.append(whole_tile(name, dtype, shape))
-            elif strategy := strategies.of(name, rank):
-                with located(f"{strategies.path}: {name}"):
-                    layout = _layout(strategy, shape)
-                tiles.append(rank_tile(name, dtype, layout, rank % layout.mesh.size))
-    return ranks
+            if tensor := strategies.as_whole(name, local, rank) if strategies else local:
+                checkpoint.add(name, *tensor)
 
 
 def write_ckpt(contents: Contents) -> Files:
