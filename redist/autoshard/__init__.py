@@ -1,0 +1,7 @@
+"""The choice of shardings for a whole computation. Its front ends are in `redist.jax` and `redist.hlo`."""
+
+from redist.autoshard.chooser import Solution, choose
+from redist.autoshard.graph import Array, Correspondence, Graph, Kind, Loop, Operation, Pin, Sharding, Value
+from redist.autoshard.moves import DirectMoves, Move, PlannedMoves
+from redist.autoshard.solver import Budget
+from redist.autoshard.terms import Terms

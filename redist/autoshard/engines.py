@@ -1,0 +1,132 @@
+"""A program in OR-Tools' two solvers. Memory may overflow its limit, but by as little as it can.
+
+Both run on one thread and never look at the clock, so the answer does not depend on the machine's speed.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from redist.autoshard.graph import Strategy
+from redist.autoshard.program import Program, Sum
+from redist.autoshard.strategies import Candidates
+from redist.autoshard.terms import Picks
+from redist.errors import RedistError
+
+WORK = (1.0, 20.0)  # in CP-SAT's deterministic time: for a solve, and for another if that finds nothing
+GAP = 1e-4  # the share of the best time that is not worth proving
+OVERFLOW_COST = 1e3  # in the relaxation, of needing twice the memory, in step times
+
+
+class Relaxation:
+    """The linear program, by the dual simplex method. Without a limit on memory it is nearly always whole."""
+
+    def __init__(self, program: Program) -> None:
+        from ortools.linear_solver import pywraplp
+
+        self.program = program
+        self.memory_rows: list[Any] = []
+        self._solver = solver = pywraplp.Solver.CreateSolver("GLOP")
+        solver.SetSolverSpecificParametersAsString("use_dual_simplex: true, use_preprocessing: false")
+        self._variables = [solver.NumVar(0, 1, "") for _ in program.seconds]
+        self._overflow = solver.NumVar(0, math.inf, "")
+        for terms, least, most in program.rows:
+            self._fill(solver.Constraint(least, most), terms, 1)
+        # The tolerances are absolute, so a typical term should be near 1.
+        times = sorted(filter(None, program.seconds)) or [1.0]
+        self._fill(solver.Objective(), dict(enumerate(program.seconds)), times[len(times) // 2])
+        self._used: list[dict[Strategy, None]] = [{} for _ in program.candidates]
+
+    def count_memory_in(self, typical: float) -> None:
+        self._unit, objective = typical, self._solver.Objective()
+        objective.SetCoefficient(self._overflow, OVERFLOW_COST * max(objective.Value(), 1))
+
+    def add_memory_row(self, terms: Sum) -> None:
+        self.memory_rows.append(row := self._solver.Constraint())
+        self._fill(row, terms, self._unit)
+        row.SetCoefficient(self._overflow, -1)
+
+    def solve(self, limit: float = math.inf) -> Picks:
+        """Each decision's candidate with the largest share."""
+        for row in self.memory_rows:
+            row.SetUb(limit / self._unit)
+        if (status := self._solver.Solve()) != self._solver.OPTIMAL:
+            raise RedistError(
+                f"the relaxation of the choice of shardings failed, with GLOP's status {status}"
+            )
+        picks = []
+        for used, options, flags in zip(self._used, self.program.candidates, self.program.picks):
+            shares = [self._variables[flag].solution_value() for flag in flags]
+            used |= {option: None for option, share in zip(options, shares) if share > 1e-4}
+            picks.append(options[shares.index(max(shares))])
+        return picks
+
+    def overflows(self) -> bool:
+        return self._overflow.solution_value() > 1e-9
+
+    def shortlist(self) -> Candidates:
+        """The candidates that had a share in any solution."""
+        return [list(used) for used in self._used]
+
+    def _fill(self, row: Any, terms: Sum, unit: float) -> None:
+        for index, coefficient in terms.items():
+            row.SetCoefficient(self._variables[index], coefficient / unit)
+
+
+class Search:
+    """The program in whole numbers, by CP-SAT."""
+
+    def __init__(self, program: Program) -> None:
+        from ortools.sat.python import cp_model
+
+        self.program, self._library = program, cp_model
+        self.memory_rows: list[Any] = []
+        self._model: Any = cp_model.CpModel()
+        self._flags = [self._model.new_bool_var("") for _ in program.seconds]
+        self._peak = self._model.new_int_var(0, 2**40, "")
+        for terms, least, most in program.rows:
+            self._model.add_linear_constraint(self._sum(terms, 1), int(max(least, -1)), int(most))
+        self._seconds = self._sum(
+            dict(enumerate(program.seconds)), max(program.seconds, default=0) / 2**36 or 1
+        )
+        self._solver = cp_model.CpSolver()
+        parameters = self._solver.parameters
+        parameters.num_workers, parameters.linearization_level = 1, 2
+        parameters.add_lp_constraints_lazily, parameters.symmetry_level = False, 0
+
+    def count_memory_in(self, typical: float) -> None:
+        self._unit = max(1.0, typical / 2**24)
+
+    def add_memory_row(self, terms: Sum) -> None:
+        self.memory_rows.append(self._model.add(self._sum(terms, self._unit) <= self._peak))
+
+    def solve(self, limit: float = math.inf) -> Picks:
+        """First reach the limit, or come as near as may be; then save time from there."""
+        model = self._model.clone()
+        if self.memory_rows:
+            model.add(self._peak >= int(limit / self._unit))
+            self._minimize(model, self._peak, 0)
+            for variable in (*self._flags, self._peak):
+                model.add_hint(variable, self._solver.value(variable))
+            model.add(self._peak <= self._solver.value(self._peak))
+        self._minimize(model, self._seconds, GAP)
+        return [
+            next(option for option, flag in zip(options, flags) if self._solver.value(self._flags[flag]))
+            for options, flags in zip(self.program.candidates, self.program.picks)
+        ]
+
+    def _minimize(self, model: Any, objective: Any, gap: float) -> None:
+        model.minimize(objective)
+        parameters = self._solver.parameters
+        parameters.relative_gap_limit = gap
+        for work in WORK:
+            parameters.max_deterministic_time = work
+            if self._solver.solve(model) in (self._library.OPTIMAL, self._library.FEASIBLE):
+                return
+        raise RedistError("the solver found no shardings within its limit on work; constrain more values")
+
+    def _sum(self, terms: Sum, unit: float) -> Any:
+        """Coefficients round up, so that what fits here does fit."""
+        counts = [math.ceil(coefficient / unit) for coefficient in terms.values()]
+        return self._library.LinearExpr.weighted_sum([self._flags[index] for index in terms], counts)

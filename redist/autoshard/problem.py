@@ -1,0 +1,73 @@
+"""The terms of a graph, priced on a mesh."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from redist.autoshard.graph import Array, Sharding, Strategy
+from redist.autoshard.moves import Move, Moves
+from redist.autoshard.terms import Buffer, Picks, Terms, Work
+
+
+class Memory(NamedTuple):
+    """One device's bytes, with the temporaries as they are at the time of their `peak`."""
+
+    arguments: int
+    temporaries: int
+    peak: int
+
+
+class Problem(NamedTuple):
+    terms: Terms
+    moves: Moves
+
+    def work_seconds(self, work: Work, strategy: Strategy) -> float:
+        """Arithmetic or memory traffic, whichever takes longer."""
+        parts, cluster = self.moves.parts, self.moves.cluster
+        nbytes = sum(size / parts(view.under(strategy).dims) for size, view in work.touched)
+        return max(self.work_flops(work, strategy) / cluster.flops, nbytes / cluster.memory_bandwidth)
+
+    def work_flops(self, work: Work, strategy: Strategy) -> float:
+        return work.flops / self.moves.parts(strategy[factor] for factor in work.factors)
+
+    def tile_bytes(self, array: Array, sharding: Sharding) -> int:
+        return array.nbytes // self.moves.parts(sharding.dims)
+
+    def source_bytes(self, buffer: Buffer, source: Sharding) -> int:
+        """An unreduced value is soon replaced by its reduced copies, so it has a shorter life of its own."""
+        counts = buffer.role == "argument" or (buffer.role == "unreduced") == bool(source.unreduced)
+        return self.tile_bytes(buffer.flow.array, source) if counts else 0
+
+    def copy_bytes(self, move: Move) -> int:
+        """A mere slice is fused into its user."""
+        return self.tile_bytes(move.array, move.target) if self.moves.seconds(move) else 0
+
+    def all_moves(self, picks: Picks) -> Iterator[tuple[Move, int]]:
+        for flow, runs in self.terms.flows.items():
+            for move in flow.moves(picks):
+                yield move, runs
+
+    def seconds(self, picks: Picks) -> dict[str, float]:
+        """The time of computing, and of each kind of operator."""
+        times: dict[str, float] = defaultdict(float)
+        for work, runs in self.terms.work.items():
+            times["compute"] += runs * self.work_seconds(work, picks[work.decision])
+        for move, runs in self.all_moves(picks):
+            for kind, seconds in self.moves.seconds(move).items():
+                times[kind] += runs * seconds
+        for views, runs in self.terms.waves.items():
+            for axes in sorted({view.under(picks[view.decision]).unreduced for view in views} - {()}):
+                times["all_reduce"] += runs * self.moves.start_up(axes)
+        return dict(times)
+
+    def memory(self, picks: Picks) -> Memory:
+        sizes = [(self._bytes(buffer, picks), buffer.role == "argument") for buffer in self.terms.buffers]
+        arguments, _ = self.terms.peak([size * is_argument for size, is_argument in sizes])
+        return Memory(arguments, *self.terms.peak([size * (not is_argument) for size, is_argument in sizes]))
+
+    def _bytes(self, buffer: Buffer, picks: Picks) -> int:
+        if buffer.role == "copies":
+            return sum(map(self.copy_bytes, buffer.flow.moves(picks)))
+        return self.source_bytes(buffer, buffer.flow.source.under(picks[buffer.flow.source.decision]))

@@ -1,0 +1,147 @@
+"""The choice among some candidates for each decision, as a linear program in variables of 0 or 1."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from redist.autoshard.graph import Axes, Sharding
+from redist.autoshard.groups import View
+from redist.autoshard.moves import Move
+from redist.autoshard.problem import Problem
+from redist.autoshard.strategies import Candidates
+from redist.autoshard.terms import Flow
+
+Flags = list[int]  # variables of which at most one is 1; their sum says whether something is so
+Sum = dict[int, float]  # a coefficient for each variable
+
+
+class Row(NamedTuple):
+    terms: Sum
+    least: float
+    most: float
+
+
+class Program:
+    """A variable for each candidate, and one for each pair of shardings at the two ends of a move.
+
+    The pairs' rows and columns must sum to their ends' candidates, which keeps the relaxation tight.
+    If the program is only to be `relaxed`, the users of a value share a variable for each target and
+    not for each pair. That takes far fewer rows, but the shared variables are no longer 0 or 1.
+    """
+
+    def __init__(
+        self, problem: Problem, candidates: Candidates, *, relaxed: bool, counts_memory: bool
+    ) -> None:
+        self._relaxed, self._counts_memory = relaxed, counts_memory
+        self.problem, self.candidates = problem, candidates
+        self.seconds: list[float] = []
+        self.rows: list[Row] = []
+        self.picks = [[self._variable() for _ in options] for options in candidates]
+        self.rows += [Row(dict.fromkeys(flags, 1), 1, 1) for flags in self.picks]
+        self._options: dict[View, dict[Sharding, Flags]] = {}
+        self._pairs: dict[tuple[View, View], dict[tuple[Sharding, Sharding], Flags]] = {}
+        self._copies: dict[Flow, Sum] = {}
+        for work, runs in problem.terms.work.items():
+            for flag, strategy in zip(self.picks[work.decision], candidates[work.decision]):
+                self.seconds[flag] += runs * problem.work_seconds(work, strategy)
+        for flow, runs in problem.terms.flows.items():
+            self._add_flow(flow, runs)
+        for views, runs in problem.terms.waves.items():
+            self._add_wave(views, runs)
+
+    def memory(self, time: int, weight: float) -> Sum:
+        """The bytes that are live at a time, with the temporaries counted `weight` times."""
+        terms: Sum = defaultdict(float)
+        for buffer, count in self.problem.terms.live_at(time).items():
+            times = count if buffer.role == "argument" else count * weight
+            if buffer.role == "copies":
+                for flag, nbytes in self._copies[buffer.flow].items():
+                    terms[flag] += times * nbytes
+            else:
+                for sharding, flags in self._shardings(buffer.flow.source).items():
+                    for flag in flags:
+                        terms[flag] += times * self.problem.source_bytes(buffer, sharding)
+        return terms
+
+    def _variable(self) -> int:
+        self.seconds.append(0.0)
+        return len(self.seconds) - 1
+
+    def _shardings(self, view: View) -> dict[Sharding, Flags]:
+        if view not in self._options:
+            options = self._options[view] = defaultdict(list)
+            for flag, strategy in zip(self.picks[view.decision], self.candidates[view.decision]):
+                options[view.under(strategy)].append(flag)
+        return self._options[view]
+
+    def _ends(self, source: View, target: View) -> dict[tuple[Sharding, Sharding], Flags]:
+        if (source, target) in self._pairs:
+            return self._pairs[source, target]
+        sources, targets = self._shardings(source), self._shardings(target)
+        pairs: dict[tuple[Sharding, Sharding], Flags] = defaultdict(list)
+        if source.decision == target.decision:
+            for flag, strategy in zip(self.picks[source.decision], self.candidates[source.decision]):
+                pairs[source.under(strategy), target.under(strategy)].append(flag)
+        elif len(sources) == 1 or len(targets) == 1:
+            pairs = {
+                (s, t): targets[t] if len(sources) == 1 else sources[s] for s in sources for t in targets
+            }
+        else:
+            pairs = {(s, t): [self._variable()] for s in sources for t in targets}
+            for s, flags in sources.items():
+                self._equate([pairs[s, t][0] for t in targets], flags)
+            for t, flags in targets.items():
+                self._equate([pairs[s, t][0] for s in sources], flags)
+        self._pairs[source, target] = pairs
+        return pairs
+
+    def _equate(self, first: Flags, second: Flags) -> None:
+        self.rows.append(Row(dict.fromkeys(first, 1.0) | dict.fromkeys(second, -1.0), 0, 0))
+
+    def _largest(self, sums: Sequence[Sum]) -> Sum:
+        """A sum that is at least each of these. In each, at most one variable is 1."""
+        if len(sums) == 1:
+            return sums[0]
+        shared, unit = self._variable(), max(max(terms.values()) for terms in sums) or 1.0
+        for terms in sums:
+            self.rows.append(
+                Row({shared: -1.0} | {flag: n / unit for flag, n in terms.items()}, -math.inf, 0)
+            )
+        return {shared: unit}
+
+    def _charge(self, terms: Sum, runs: float) -> None:
+        for flag, seconds in terms.items():
+            self.seconds[flag] += runs * seconds
+
+    def _add_flow(self, flow: Flow, runs: int) -> None:
+        prices = cache(lambda old, new: self.problem.moves.seconds(Move(flow.array, old, new, flow.joined)))
+        wanted: dict[tuple[Sharding, Sharding | None], dict[View, Sum]] = defaultdict(dict)
+        for user in flow.targets:
+            for (source, target), flags in self._ends(flow.source, user).items():
+                if times := prices(source, target):
+                    users = wanted[target, None if self._relaxed else source]
+                    users.setdefault(user, {}).update(dict.fromkeys(flags, sum(times.values())))
+        copies = self._copies[flow] = defaultdict(float)
+        for (target, _), users in wanted.items():
+            self._charge(self._largest([*users.values()]), runs)
+            if self._counts_memory:
+                nbytes = self.problem.tile_bytes(flow.array, target)
+                for flag in self._largest([dict.fromkeys(flags, 1.0) for flags in users.values()]):
+                    copies[flag] += nbytes
+
+    def _add_wave(self, views: Iterable[View], runs: int) -> None:
+        wanted = defaultdict(list)
+        for view in views:
+            by_axes: dict[Axes, Flags] = defaultdict(list)
+            for sharding, flags in self._shardings(view).items():
+                by_axes[sharding.unreduced] += flags
+            for axes, flags in by_axes.items():
+                wanted[axes].append(flags)
+        for axes, conditions in wanted.items():
+            if axes:
+                start_up = self.problem.moves.start_up(axes)
+                self._charge(self._largest([dict.fromkeys(flags, start_up) for flags in conditions]), runs)

@@ -1,0 +1,111 @@
+import itertools
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import redist
+from redist.autoshard import (
+    Array,
+    Budget,
+    DirectMoves,
+    Graph,
+    Kind,
+    Move,
+    Pin,
+    Sharding,
+    Terms,
+    choose,
+    rules,
+    solver,
+)
+from redist.autoshard.problem import Problem
+from redist.autoshard.strategies import candidates
+from redist.cost import load_cluster
+
+H100 = load_cluster("h100")
+
+
+def hold(graph, kind, shape, value=None, dims=None):
+    pin = dims and Pin(Sharding(dims))
+    arrays = [Array(shape, "float32")]
+    return graph.add("hold", kind, rules.elementwise([shape], [shape]), [value], arrays, pin=pin).results[0]
+
+
+def product(graph, left, right):
+    shapes = left.array.shape, right.array.shape
+    arrays = [Array((shapes[0][0], shapes[1][1]), "float32")]
+    return graph.add(
+        "dot", Kind.KERNEL, rules.dot(shapes, [[1], [0]], [[], []]), [left, right], arrays
+    ).results[0]
+
+
+def chain(sizes):
+    graph = Graph()
+    value = hold(graph, Kind.ARGUMENT, sizes[:2], dims=((), ()))
+    for shape in itertools.pairwise(sizes[1:]):
+        value = product(graph, value, hold(graph, Kind.ARGUMENT, shape))
+    hold(graph, Kind.WRITE, value.array.shape, value, ((), ()))
+    return graph
+
+
+@settings(max_examples=8)
+@given(st.tuples(*[st.sampled_from([6, 64, 4096, 32768])] * 4), st.booleans())
+def test_the_choice_is_the_best_of_all_that_fit(sizes, shortlisted):
+    terms, moves = Terms(chain(sizes), joins=True), DirectMoves(redist.Mesh({"x": 4}), H100, scatters=True)
+    problem = Problem(terms, moves)
+    everything = [
+        (sum(problem.memory(picks)[:2]), sum(problem.seconds(picks).values()))
+        for picks in itertools.product(*candidates(problem, [[("x",)]]))
+    ]
+    least, quickest = min(everything)[0], min(everything, key=lambda figures: figures[::-1])[0]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(solver, "FEW_PAIRS", 0 if shortlisted else math.inf)
+        for limit in (least // 2, int(least * 1.001), (least + quickest) // 2 + least // 1000, quickest * 2):
+            found = choose(terms, moves, Budget(limit))
+            assert sum(found.memory[:2]) <= max(limit, least * 1.001)
+            if limit >= least:
+                best = min(seconds for nbytes, seconds in everything if nbytes <= limit)
+                assert sum(found.seconds.values()) == pytest.approx(best, rel=0.05 if shortlisted else 1e-3)
+
+
+def test_memory_counts_the_arguments_and_what_is_live_together():
+    moves = DirectMoves(redist.Mesh({}), H100, scatters=True)
+    memory = choose(Terms(chain((10, 20, 30, 40, 5))), moves).memory
+    assert memory.arguments == 4 * (10 * 20 + 20 * 30 + 30 * 40 + 40 * 5)
+    assert memory.temporaries == 4 * (10 * 30 + 10 * 40)
+
+
+def test_a_small_product_is_shared_out_only_if_all_must_be_busy():
+    terms, moves = Terms(chain((64, 64, 64))), DirectMoves(redist.Mesh({"x": 4}), H100, scatters=True)
+    assert choose(terms, moves).seconds.keys() == {"compute"}
+    assert len(choose(terms, moves, all_busy=True).seconds) > 1
+
+
+def test_many_axes_are_dealt_out_two_at_a_time():
+    graph = Graph()
+    x, w = (hold(graph, Kind.ARGUMENT, shape) for shape in [(4, 3), (3, 8)])
+    y = product(graph, x, w)
+    hold(graph, Kind.WRITE, (4, 8), y)
+    moves = DirectMoves(redist.Mesh(dict.fromkeys("abcde", 2)), H100, scatters=True)
+    assert [*map(len, choose(Terms(graph), moves, all_busy=True).given(y).dims)] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("[x*y, _]", "[_, _]"),
+        ("[x*y, _]", "[_, x*y]"),
+        ("[x, _] sum(y)", "[x, y]"),
+        ("[_, x] sum(y)", "[_, x]"),
+        ("[_, _]", "[y, x]"),
+    ],
+)
+def test_a_direct_move_costs_what_the_planner_finds(source, target):
+    mesh, shape = redist.Mesh({"x": 2, "y": 4}), (4096, 4096)
+    layouts = [redist.Layout.parse(text, mesh=mesh, shape=shape) for text in (source, target)]
+    moves = DirectMoves(mesh, H100, scatters=True)
+    move = Move(Array(shape, "bfloat16"), *(Sharding(end.tensor_map, end.unreduced) for end in layouts))
+    seconds = sum(moves.seconds(move).values()) + (moves.start_up(("y",)) if layouts[0].unreduced else 0)
+    assert seconds == pytest.approx(redist.plan(*layouts, ops="portable").cost.seconds, rel=0.07)
