@@ -32,6 +32,12 @@ class Lowering(Builder):
         self._partition: Instruction | None = None
         self._channels = itertools.count(1)
 
+    def sibling(self) -> Lowering:
+        """A builder for another computation of the same module."""
+        other = Lowering(self.taken, self.devices)
+        other.reducers, other._channels = self.reducers, self._channels
+        return other
+
     def run(self, plan: Plan, value: Instruction) -> Instruction:
         for step in plan.steps:
             value = getattr(self, f"_{step.op}")(step, value, step.result.local_shape(0))

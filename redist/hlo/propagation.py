@@ -1,181 +1,227 @@
-"""Chooses the open shardings: neighbours propose strategies, and CP-SAT picks the cheapest set."""
+"""A module as a graph for the chooser, with the steps by which to write it out again."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from redist import planner
-from redist.base.dtypes import ITEMSIZE
-from redist.cost import Cluster, floor_seconds
+from redist import autoshard
+from redist.autoshard import Correspondence, Graph, Kind, Loop, Operation, Value
+from redist.cost import Cluster
 from redist.errors import RedistError
-from redist.hlo.graph import Graph, Node, Strategy
-from redist.hlo.tiling import Tiling, blocks, refines, sharding_of
+from redist.hlo import sharding
+from redist.hlo.correspondences import LINEAR, describe
+from redist.hlo.flow import Flow
+from redist.hlo.folding import Folder
+from redist.hlo.groups import World
+from redist.hlo.loops import trip_count
+from redist.hlo.meshes import Meshes
+from redist.hlo.module import Array, Computation, Instruction, Module, Shape, bodies, leaves
+from redist.hlo.opcodes import MARKERS
+from redist.hlo.sharding import Sharding
 from redist.hlo.waste import plan_dtype
-from redist.layout import Layout
 
-if TYPE_CHECKING:
-    from redist.plans import Plan
-
-PROPOSALS_PER_SWEEP = 4
-MAX_ROUNDS = 30
-WORK_PER_ROUND = 10.0  # in CP-SAT's deterministic time, so that the answer is the same on any machine
-
-# A nominal accelerator. Without a price on computing, nothing would speak for keeping work sharded.
-BYTES_PER_SECOND, FLOPS = 2e12, 5e14
+MAX_INSTRUCTIONS = 2000
+Nested = Any  # a value, or a list of them for a tuple
 
 
-class Move(NamedTuple):
-    dims: tuple[int, ...]
-    dtype: str
-    source: Tiling
-    target: Tiling
+class Step(NamedTuple):
+    """One instruction. A loop or a barrier takes one tuple, and a loop has its condition and body."""
+
+    instruction: Instruction
+    operands: list[Nested]
+    results: Nested
+    blocks: Sequence[Block] = ()
 
 
-def move_of(node: Node, source: Tiling, target: Tiling) -> Move:
-    return Move(node.array.dims, plan_dtype(node.array), source, target)
+class Block(NamedTuple):
+    computation: Computation
+    parameters: list[Nested]
+    steps: list[Step | Value]  # a bare value is another one, held to a sharding
+    results: Nested
 
 
-class Mover:
-    """Plans reshards with the operators that HLO has. Until a move is planned, its price is the floor."""
+class Reader:
+    """Calls are inlined and tuples dissolved. An annotation holds the value that it annotates."""
 
-    def __init__(self, devices: int, cluster: Cluster) -> None:
-        self.devices, self.cluster = devices, cluster
-        self.plans: dict[Move, Plan] = {}
-        self._seconds: dict[Move, float] = {}
+    def __init__(self, module: Module, world: World, devices: int, cluster: Cluster) -> None:
+        self.module, self.devices = module, devices
+        self.meshes = Meshes(self._all_annotations(), devices, cluster.domains)
+        self.graph = Graph()
+        self.origins: dict[Value, tuple[Instruction, Array]] = {}
+        self._folder = Folder(Flow(module), world)
+        self._steps: list[Step | Value] = []
+        self._unreduced: set[Value] = set()  # the values that may be
+        self._visited = 0
+        self.entry = self._block(module.entry, [*map(self._parameter, module.entry.parameters)], None)
 
-    def _ends(self, move: Move) -> tuple[Layout, Layout]:
-        source, target = (sharding_of(tiling, self.devices).layout(move.dims) for tiling in move[2:])
-        return source, target
+    def _all_annotations(self) -> Iterator[Sharding]:
+        for instruction in self.module.instructions():
+            with suppress(RedistError):  # it is raised again if the instruction is reached
+                yield from filter(None, sharding.annotation(self.module, instruction, self.devices))
 
-    def plan(self, move: Move) -> Plan:
-        if move not in self.plans:
-            self.plans[move] = planner.plan(
-                *self._ends(move), dtype=move.dtype, cluster=self.cluster, ops="portable"
+    def _annotation(self, instruction: Instruction) -> list[Sharding | None]:
+        found = sharding.annotation(self.module, instruction, self.devices)
+        if sharding.is_tagged(instruction) and not any(spec and spec.unreduced for spec in found):
+            raise RedistError(
+                "it is tagged as unreduced, but not along which axes; give the original sharding"
             )
-            self._seconds[move] = self.plans[move].cost.seconds
-        return self.plans[move]
+        return found
 
-    def seconds(self, move: Move) -> float:
-        if move not in self._seconds:
-            self._seconds[move] = floor_seconds(*self._ends(move), ITEMSIZE[move.dtype], self.cluster)
-        return self._seconds[move]
+    def _parameter(self, parameter: Instruction) -> Nested:
+        with parameter.located():
+            found = zip(leaves(parameter.shape), self._annotation(parameter))
+            held = (self._hold(parameter, array, Kind.ARGUMENT, None, spec) for array, spec in found)
+            return nested(parameter.shape, held)
 
+    def _block(self, computation: Computation, parameters: list[Nested], like: Nested | None) -> Block:
+        """The results are sharded `like` some values. They are never left unreduced unless annotated so."""
+        outer, self._steps = self._steps, []
+        root, values = computation.root, flat(self._inline(computation, parameters))
+        with root.located():
+            if like is not None:
+                _check_shapes(root, like)
+            others = [None] * len(values) if like is None else flat(like)
+            held = [
+                value
+                if value.producer.pin and not other
+                else self._hold(root, array, Kind.WRITE, value, like=other)
+                for array, value, other in zip(leaves(root.shape), values, others)
+            ]
+        steps, self._steps = self._steps, outer
+        return Block(computation, parameters, steps, nested(root.shape, iter(held)))
 
-def choose(graph: Graph, mover: Mover) -> dict[Node, Strategy]:
-    """Solve with floors for prices, plan the solution's moves, and solve again if they cost more."""
-    from ortools.sat.python import cp_model
+    def _inline(self, computation: Computation, arguments: Sequence[Nested]) -> Nested:
+        values = dict(zip(computation.parameters, arguments))
+        for instruction in computation.instructions:
+            self._visited += 1
+            if self._visited > MAX_INSTRUCTIONS:
+                raise RedistError(f"the module runs more than the limit of {MAX_INSTRUCTIONS:,} instructions")
+            if computation is self.module.entry and instruction in values:
+                continue
+            operands = [self._unshared(values[operand]) for operand in instruction.operands]
+            if instruction.opcode == "call":
+                values[instruction] = self._inline(bodies(self.module, instruction)[0], operands)
+            elif instruction.opcode == "while":
+                values[instruction] = self._while(instruction, operands[0])
+            with instruction.located():
+                value = values[instruction] if instruction in values else self._value(instruction, operands)
+                _check_shapes(instruction, value)
+                found = zip(leaves(instruction.shape), flat(value), self._annotation(instruction))
+                held = (self._hold(instruction, a, Kind.VIEW, v, spec) if spec else v for a, v, spec in found)
+                values[instruction] = nested(instruction.shape, held)
+        return values[computation.root]
 
-    model: Any = cp_model.CpModel()
-    picks = {node: {s: model.new_bool_var("") for s in found} for node, found in _proposals(graph).items()}
-    for options in picks.values():
-        model.add_exactly_one(options.values())
-    made = _moves(model, picks)
-    computing = [
-        (pick, _computing(node, s)) for node, options in picks.items() for s, pick in options.items()
-    ]
+    def _unshared(self, value: Nested) -> Nested:
+        """Each user gets its own copy of an array that is one number throughout, to shard as it likes."""
+        if isinstance(value, Value) and value.uses and value.producer.name == "broadcast":
+            [operand] = value.producer.operands
+            if operand and not operand.array.shape:
+                return self._value(self.origins[value][0], [operand])
+        return value
 
-    solver = cp_model.CpSolver()
-    solver.parameters.num_workers, solver.parameters.linearization_level = 1, 2
-    solver.parameters.max_deterministic_time = WORK_PER_ROUND
-    best, least = None, math.inf
-    for _ in range(MAX_ROUNDS):
-        costs = computing + [(flag, mover.seconds(move)) for flag, move in made]
-        unit = max(1e-13, sum(seconds for _, seconds in costs) / 2**52)
-        model.minimize(
-            cp_model.LinearExpr.weighted_sum([c for c, _ in costs], [round(s / unit) for _, s in costs])
+    def _value(self, instruction: Instruction, operands: list[Nested]) -> Nested:
+        opcode = instruction.opcode
+        if opcode == "tuple":
+            return operands
+        if opcode == "get-tuple-element":
+            return operands[0][instruction.number("index")]
+        if instruction.target in MARKERS and len(operands) == 1:
+            return operands[0]
+        if opcode == "opt-barrier":
+            inputs = self._all_held(instruction, Kind.BARRIER, operands[0])
+            results = self._after(instruction, inputs)
+            self._steps.append(Step(instruction, [inputs], results))
+            return results
+        kind, correspondence = describe(self.module, instruction)
+        linear = opcode in LINEAR and any(value in self._unreduced for value in operands)
+        arrays, indexes = leaves(instruction.shape), opcode in ("gather", "scatter")
+        made = self._add(
+            instruction,
+            arrays,
+            opcode,
+            kind,
+            correspondence._replace(linear=linear),
+            operands,
+            anchor=indexes,
         )
-        if solver.solve(model) not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
-            break
-        moves = [move for flag, move in made if solver.value(flag)]
-        expected = math.fsum(map(mover.seconds, moves))
-        actual = math.fsum(mover.plan(move).cost.seconds for move in moves)
-        total = actual + math.fsum(seconds for pick, seconds in computing if solver.value(pick))
-        if total < least:
-            least = total
-            best = {
-                node: s
-                for node, options in picks.items()
-                for s, pick in options.items()
-                if solver.value(pick)
-            }
-        if actual <= expected * (1 + 1e-9):
-            break
-    if best is None:
-        raise RedistError("the solver found no shardings within its work limit; annotate more values")
-    return best
+        results = nested(instruction.shape, iter(made.results))
+        self._steps.append(Step(instruction, operands, results))
+        return results
+
+    def _while(self, instruction: Instruction, state: Nested) -> Nested:
+        with instruction.located():
+            carried = self._all_held(instruction, Kind.REDUCTION, state)
+            trips = trip_count(instruction, self._folder)
+        outer, (condition, body) = self.graph.loop, bodies(self.module, instruction)
+        self.graph.loop = Loop(outer.runs * (1 if trips is None else trips), outer)
+        blocks = self._block(condition, [carried], None), self._block(body, [carried], carried)
+        self.graph.loop = outer
+        results = self._after(instruction, carried)
+        self._steps.append(Step(instruction, [carried], results, blocks))
+        return results
+
+    def _all_held(self, instruction: Instruction, kind: Kind, values: Nested) -> Nested:
+        _check_shapes(instruction, values)
+        held = (
+            self._hold(instruction, array, kind, v)
+            for array, v in zip(leaves(instruction.shape), flat(values))
+        )
+        return nested(instruction.shape, held)
+
+    def _after(self, instruction: Instruction, inputs: Nested) -> Nested:
+        """The values that come out of a loop or a barrier, sharded as they went in."""
+        pairs = zip(leaves(instruction.shape), flat(inputs))
+        return nested(instruction.shape, (self._hold(instruction, a, Kind.VIEW, v, like=v) for a, v in pairs))
+
+    def _hold(
+        self,
+        origin: Instruction,
+        array: Array,
+        kind: Kind,
+        value: Value | None,
+        spec: Sharding | None = None,
+        like: Value | None = None,
+    ) -> Value:
+        pin = spec and self.meshes.pin(spec, array)
+        labels, operands = range(len(array.dims)), [value] if value else []
+        _, unreduced, reduce = pin.sharding if pin else autoshard.Sharding(())
+        correspondence = Correspondence([labels] * len(operands), [labels], reduce, linear=bool(unreduced))
+        options = {"pin": pin, "like": like and like.producer}
+        [held] = self._add(origin, [array], "hold", kind, correspondence, operands, **options).results
+        if value and not (like and kind is Kind.VIEW):
+            self._steps.append(held)
+        return held
+
+    def _add(
+        self,
+        origin: Instruction,
+        arrays: list[Array],
+        name: str,
+        kind: Kind,
+        correspondence: Correspondence,
+        operands: list[Value],
+        **options: Any,
+    ) -> Operation:
+        if any(array.spelling for array in arrays):
+            raise RedistError("cannot partition a dynamic shape")
+        results = [autoshard.Array(array.dims, plan_dtype(array)) for array in arrays]
+        operation = self.graph.add(name, kind, correspondence, operands, results, **options)
+        self.origins |= {value: (origin, array) for value, array in zip(operation.results, arrays)}
+        if operation.rule.reduced and operation.rule.reduce == "sum":
+            self._unreduced.update(operation.results)
+        return operation
 
 
-def _proposals(graph: Graph) -> dict[Node, list[Strategy]]:
-    """Each node's strategies: those that suit its operands, then its users, then its operands again."""
-    found: dict[Node, dict[Strategy, None]] = {node: {} for node in graph.nodes}
-    uses = defaultdict(list)
-    for node in graph.nodes:
-        for place, operand in enumerate(node.operands):
-            uses[operand].append((node, place))
-
-    def strategies(node: Node) -> list[Strategy]:
-        return [*found[node], node.base]
-
-    def offer(node: Node, sides: list[tuple[int | None, list[Tiling]]]) -> None:
-        hints = [
-            (tiling, place)
-            for row in itertools.zip_longest(*(dict.fromkeys(tilings) for _, tilings in sides))
-            for (place, _), tiling in zip(sides, row)
-            if tiling
-        ][: 3 * PROPOSALS_PER_SWEEP]
-        single = [node.adapted(node.base, *hint) for hint in hints]
-        starts = [strategy for strategy in dict.fromkeys([*single, *found[node]]) if strategy != node.base]
-        merged = ([node.adapted(start, *hint) for hint in hints[: len(sides)]] for start in starts)
-        ranked = [s for start, more in zip(starts, merged) for s in (*more, start) if s not in found[node]]
-        found[node] |= dict.fromkeys(list(dict.fromkeys(ranked))[:PROPOSALS_PER_SWEEP])
-
-    for forward in (True, False, True):
-        for node in graph.nodes if forward else reversed(graph.nodes):
-            if forward:
-                offer(node, [(n, [*map(o.gives, strategies(o))]) for n, o in enumerate(node.operands)])
-            else:
-                offer(node, [(None, [user.needs(s, n) for s in strategies(user)]) for user, n in uses[node]])
-    return {node: strategies(node) for node in graph.nodes}
+def _check_shapes(instruction: Instruction, values: Nested) -> None:
+    if [value.array.shape for value in flat(values)] != [array.dims for array in leaves(instruction.shape)]:
+        raise RedistError("its shape is not that of the value which it passes on")
 
 
-def _moves(model: Any, picks: dict[Node, dict[Strategy, Any]]) -> list[tuple[Any, Move]]:
-    """A flag for each reshard that the picks may call for. Users that need the same one share it."""
-    wanted = defaultdict(list)
-    for node, options in picks.items():
-        for place, operand in enumerate(node.operands):
-            sources = _grouped((operand.gives(s), pick) for s, pick in picks[operand].items())
-            targets = _grouped((node.needs(s, place), pick) for s, pick in options.items())
-            pairs = {pair: model.new_bool_var("") for pair in itertools.product(sources, targets)}
-            for source, flags in sources.items():
-                model.add(sum(pairs[source, target] for target in targets) == sum(flags))
-            for target, flags in targets.items():
-                model.add(sum(pairs[source, target] for source in sources) == sum(flags))
-            for (source, target), flag in pairs.items():
-                if source[1:] != target[1:] or not all(map(refines, target.cuts, source.cuts)):
-                    wanted[operand, source, target].append(flag)
-    made = []
-    for key, flags in wanted.items():
-        shared = flags[0] if len(flags) == 1 else model.new_bool_var("")
-        for flag in flags if len(flags) > 1 else ():
-            model.add_implication(flag, shared)
-        made.append((shared, move_of(*key)))
-    return made
+def flat(value: Nested) -> list[Any]:
+    return [leaf for part in value for leaf in flat(part)] if isinstance(value, list) else [value]
 
 
-def _grouped(pairs: Iterable[tuple[Tiling, Any]]) -> dict[Tiling, list[Any]]:
-    groups = defaultdict(list)
-    for tiling, pick in pairs:
-        groups[tiling].append(pick)
-    return groups
-
-
-def _computing(node: Node, strategy: Strategy) -> float:
-    tiles = [(node.array, node.gives(strategy))]
-    tiles += [(operand.array, node.needs(strategy, place)) for place, operand in enumerate(node.operands)]
-    touched = sum(array.nbytes / math.prod(map(blocks, tiling.cuts)) for array, tiling in tiles)
-    products = math.prod(node.lengths) / math.prod(map(blocks, strategy)) * (node.instruction.opcode == "dot")
-    return max(touched / BYTES_PER_SECOND, 2 * products / FLOPS)
+def nested(shape: Shape, parts: Iterator[Any]) -> Nested:
+    return next(parts) if isinstance(shape, Array) else [nested(part, parts) for part in shape]

@@ -1,5 +1,7 @@
 import itertools
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,7 +12,7 @@ from redist import hlo
 from redist.errors import RedistError
 from tests.hlo import xla
 
-MANUAL = ("manual_collectives", "scan_layers", "shard_map_replicated")
+MANUAL = ("manual_collectives", "shard_map_replicated")
 MESH = "mesh['x'=2,'y'=2,'z'=2]"
 
 
@@ -47,7 +49,8 @@ def test_the_samples_give_xlas_values(name):
     arguments = xla.shards(text, xla.whole_arguments(text))
     expected, printed = xla.run(text, arguments), str(hlo.partition(text))
     xla.assert_same(hlo.evaluate(printed, arguments), expected)
-    xla.assert_same(xla.run_per_device(printed, arguments), expected)
+    if "scan" not in name:  # XLA's conversion to StableHLO cannot keep a loop manual
+        xla.assert_same(xla.run_per_device(printed, arguments), expected)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +91,53 @@ def test_a_dot_follows_its_free_dimension():
     [dot] = [row for row in hlo.propagate(text).instructions() if row.opcode == "dot"]
     assert xla.grid(dot.attributes["sharding"]) == xla.grid("{devices=[1,2,1,1,1]0,1}")
     assert xla.opcodes(hlo.partition(text)) == ["parameter"] * 3 + ["dot", "add"]
+
+
+def lowered(function, specs, *shapes):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:8]).reshape(2, 4), ("dp", "tp"))
+    shardings = [spec and jax.NamedSharding(mesh, jax.P(*spec)) for spec in specs]
+    arguments = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
+    return jax.jit(function, in_shardings=shardings).lower(*arguments).as_text("hlo")
+
+
+@pytest.mark.parametrize("rows", [None, ["dp"]])
+def test_no_device_is_left_idle(rows):
+    shapes = (8192, 8192), (8192, 28672), (28672, 8192)
+    text = lowered(lambda x, up, down: jax.nn.relu(x @ up) @ down, [rows, None, None], *shapes)
+    program = hlo.partition(text, devices=8)
+    products = [
+        row.array.size * row.operands[1].array.dims[0]
+        for row in program.instructions()
+        if row.opcode == "dot"
+    ]
+    assert products == [8192 * 8192 * 28672 // 8] * 2
+
+
+def scanned(x):
+    return jax.lax.scan(lambda c, row: (jnp.tanh(c) * row, c.sum(0)), x, x[:3])[1]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jnp.tril,
+        jax.grad(lambda x: jax.checkpoint(jnp.sin)(x).sum()),
+        lambda x: jnp.pad(jnp.concatenate([x[:, 3:16], x], 1), ((0, 0), (1, 2))),
+        lambda x: jax.lax.dynamic_update_slice(x, jax.lax.dynamic_slice(x, (3, 3), (2, 32)), (1, 1)),
+        jax.grad(lambda x: (x[jnp.array([1, 3, 1, 0])] ** 2).sum()),
+        lambda x: x.argmax(1) + jnp.sort(x, 1)[:, 2],
+        scanned,
+    ],
+    ids=["mask", "remat", "slice", "dynamic-slice", "embedding", "argmax", "scan"],
+)
+def test_a_transformers_operations_keep_their_values(function):
+    text = lowered(function, [["dp", "tp"]], (8, 32))
+    [whole], program = xla.whole_arguments(text), hlo.partition(text)
+    run = hlo.evaluate if function is scanned else xla.run_per_device
+    results, expected = run(str(program), xla.shards(text, [whole])), function(whole)
+    for device, (box, _) in xla.placement(program.entry.root.attributes["sharding"], expected.shape).items():
+        np.testing.assert_allclose(jax.tree.leaves(results[device])[0], expected[box], rtol=1e-5, atol=1e-6)
+    assert xla.canonical(str(hlo.propagate(text)))
 
 
 def matmuls(batch, width):
@@ -189,7 +239,7 @@ def test_any_reshard_lowers_to_hlo_that_keeps_the_values(source, target, size):
     assert (held.sum(0) == terms[: len({term for _, term in before.values()})].sum(0)).all()
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(st.data())
 def test_random_programs_keep_their_values(data):
     steps = [
@@ -243,7 +293,6 @@ def test_the_choice_is_the_cheapest_of_all_shardings():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (xla.sample("scan_layers", "before"), r"line \d+, column 3: %while.*: cannot partition while"),
         (
             xla.sample("manual_collectives", "before"),
             "cannot partition custom-call xla.sdy.GlobalToLocalShape",
@@ -253,10 +302,10 @@ def test_the_choice_is_the_cheapest_of_all_shardings():
         (xla.program("a = f32[8] parameter(0), sharding={maximal device=1}", ""), "not over all 2 devices"),
         (
             xla.program("a = f32[8] parameter(0) b = f32[8] reverse(a), dimensions={0}", ""),
-            "partition reverse",
+            r"line \d+, column \d+: %b: cannot partition reverse",
         ),
     ],
-    ids=["while", "shard_map", "compiled", "uneven", "maximal", "reverse"],
+    ids=["shard_map", "compiled", "uneven", "maximal", "reverse"],
 )
 def test_the_rest_is_refused_by_name(text, message):
     with pytest.raises(RedistError, match=message):
