@@ -1,0 +1,109 @@
+"""A user's step, traced on the shapes of its arguments."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from redist.errors import RedistError, listed, shown, whole_number
+
+
+class Step:
+    """`given` has the sharding that each argument must keep, or None."""
+
+    def __init__(
+        self, step: Callable[..., Any], args: tuple[Any, ...], mesh: Any, donate_argnums: Any
+    ) -> None:
+        if not callable(step):
+            raise RedistError(f"step must be a function, not {shown(step)}")
+        numbers = (
+            [donate_argnums] if isinstance(donate_argnums, int) else listed("donate_argnums", donate_argnums)
+        )
+        self.donate_argnums = tuple(whole_number("an entry of donate_argnums", number) for number in numbers)
+        if max(self.donate_argnums, default=-1) >= len(args):
+            raise RedistError(
+                f"donate_argnums has {max(numbers)}, but the {len(args)} argument(s) count from 0"
+            )
+        self._name, self._mesh = getattr(step, "__name__", "step"), mesh
+        paths, self.in_tree = jax.tree.flatten_with_path(args)
+        stems = _parameter_names(step, len(args))
+        self.names = [stems[path[0].idx] + jax.tree_util.keystr(path[1:]) for path, _ in paths]
+        self.donated = [path[0].idx in self.donate_argnums for path, _ in paths]
+        self.given = [_given_sharding(leaf) for _, leaf in paths]
+        self.types = [_type(name, leaf) for name, (_, leaf) in zip(self.names, paths)]
+        with self._context():
+            closed, results = jax.make_jaxpr(step, return_shape=True)(*self.arguments())
+        self.out_tree, self._consts = jax.tree.structure(results), closed.consts
+        self.jaxpr, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return jax.tree.unflatten(self.in_tree, self.types)
+
+    def function(self, jaxpr: Callable[[], Any]) -> Callable[..., Any]:
+        """The step as a function that runs another jaxpr, which is not made until it is needed."""
+
+        def function(*args: Any) -> Any:
+            leaves = jax.tree.leaves(args)
+            tree: Any = jax.tree.structure(args)
+            if tree != self.in_tree:
+                raise RedistError(f"the shardings were chosen for arguments like {self.in_tree}, not {tree}")
+            for name, leaf, expected in zip(self.names, leaves, self.types):
+                found = _type(name, leaf)
+                if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+                    raise RedistError(
+                        f"{name} is {type_text(found)}, but the shardings were chosen for "
+                        f"{type_text(expected)}; choose them again"
+                    )
+            with self._context():
+                results = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr(), self._consts))(*leaves)
+            return jax.tree.unflatten(self.out_tree, results)
+
+        function.__name__ = function.__qualname__ = self._name
+        return function
+
+    def _context(self) -> contextlib.AbstractContextManager[Any]:
+        """A constraint that is a bare PartitionSpec needs a current mesh."""
+        return (
+            jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh)
+            if self._mesh
+            else contextlib.nullcontext()
+        )
+
+
+def type_text(array: Any) -> str:
+    return f"{array.dtype.name}[{','.join(map(str, array.shape))}]"
+
+
+def _parameter_names(step: Callable[..., Any], count: int) -> Sequence[str]:
+    parameters = inspect.signature(step).parameters.values()
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return named + [f"args[{number}]" for number in range(len(named), count)]
+
+
+def _type(name: str, leaf: Any) -> jax.ShapeDtypeStruct:
+    try:
+        aval = jax.typeof(leaf)
+    except TypeError:
+        raise RedistError(
+            f"{name} is {shown(leaf)}, which is neither an array nor a jax.ShapeDtypeStruct; "
+            "bind it to the step with functools.partial"
+        ) from None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def _given_sharding(leaf: Any) -> Any:
+    """Only a shape's sharding is a wish. An array has one anyway, and so may what `jax.eval_shape` gives."""
+    sharding = leaf.sharding if isinstance(leaf, jax.ShapeDtypeStruct) else None
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        return (
+            sharding
+            if any(sharding.spec.partitions) or isinstance(sharding.mesh, jax.sharding.Mesh)
+            else None
+        )
+    return None

@@ -1,0 +1,308 @@
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from benchmarks.sharding import judge, models
+from redist import RedistError, hlo
+from redist.jax import choose_shardings
+
+MESH = jax.sharding.Mesh(np.array(jax.devices()[:8]).reshape(2, 4), ("dp", "tp"))
+LINE = jax.sharding.Mesh(np.array(jax.devices()[:8]), ("x",))
+NODE = AbstractMesh((8,), ("x",))
+
+
+def shape(*dims, dtype="float32", spec=None):
+    return jax.ShapeDtypeStruct(dims, dtype, sharding=None if spec is None else NamedSharding(MESH, spec))
+
+
+def filled(shapes):
+    rng = np.random.default_rng(0)
+
+    def fill(s):
+        return (
+            rng.integers(0, 8, s.shape) if s.dtype == np.int32 else rng.uniform(0.01, 0.2, s.shape)
+        ).astype(s.dtype)
+
+    return jax.tree.map(fill, shapes)
+
+
+def compiled(choice, args, **options):
+    jitted = jax.jit(
+        choice.function, in_shardings=choice.in_shardings, out_shardings=choice.out_shardings, **options
+    )
+    return jitted.lower(*args).compile()
+
+
+def check(step, *shapes, mesh=MESH, **options):
+    """Choose, and compare the results with those of the step on one device."""
+    choice, args = choose_shardings(step, *shapes, mesh=mesh, **options), filled(shapes)
+    program = compiled(choice, args)
+    with jax.set_mesh(choice.mesh):
+        expected = jax.jit(step)(*args)
+    jax.tree.map(
+        functools.partial(np.testing.assert_allclose, rtol=2e-4, atol=1e-6), program(*args), expected
+    )
+    return choice, program
+
+
+def communication(choice):
+    return choice.seconds - choice.times["compute"]
+
+
+def mlp_step(weights, x):
+    def loss(weights):
+        h = x
+        for up, down in weights:
+            h = h + jax.nn.relu(h @ up) @ down
+        return (h * h).mean()
+
+    return jax.tree.map(lambda w, g: w - 0.1 * g, weights, jax.grad(loss)(weights))
+
+
+def mlp(batch, width, layers=2):
+    return [(shape(width, 4 * width), shape(4 * width, width))] * layers, shape(batch, width)
+
+
+SIZES = {"batch": 8, "length": 16, "width": 32, "hidden": 64, "heads": 4, "vocabulary": 64, "layers": 2}
+
+
+@pytest.mark.parametrize(
+    ("model", "mesh"),
+    [
+        (models.llama(kv_heads=2, **SIZES), LINE),
+        (models.mixture(experts=8, kv_heads=4, scan=False, remat=False, **SIZES | {"layers": 1}), LINE),
+        (models.convnet(batch=8, side=8, channels=8, blocks=1, classes=16), MESH),
+    ],
+    ids=["llama", "mixture", "convnet"],
+)
+def test_a_train_step_keeps_its_values_and_costs_what_the_model_says(model, mesh):
+    choice, program = check(model.step(), *model.arguments(), mesh=mesh, donate_argnums=0)
+    assert not choice.unknown
+    assert choice.out_shardings[0] == choice.in_shardings[0]
+    assert hlo.audit(program).seconds == pytest.approx(communication(choice), rel=0.25)
+
+
+def test_it_is_no_worse_than_the_hand_written_shardings_that_fit():
+    weights = {"up": ((512, 2048), 0, 1), "down": ((2048, 512), 1, 0)}
+    model = models.Model(
+        weights,
+        shape(512, 512),
+        lambda w, x, mark: (mark(jnp.tanh(mark(x @ w["up"], 1)) @ w["down"]) ** 2).mean(),
+    )
+    by_hand = judge.by_hand(model, MESH)
+    for limit in (by_hand["DP"].memory, by_hand["FSDP"].memory):
+        best = min(verdict for verdict in by_hand.values() if verdict.memory <= limit)
+        ours = judge.chosen(model, MESH, limit)
+        assert ours.seconds <= best.seconds and ours.flops <= 1.1 * best.flops and ours.memory <= 1.1 * limit
+
+
+def tables(table, rows):
+    return jax.value_and_grad(lambda table: (table[rows] ** 2).sum())(table)
+
+
+def convolution(groups):
+    def loss(x, kernel):
+        numbers = "NHWC", "HWIO", "NHWC"
+        y = lax.conv_general_dilated(x, kernel, (2, 1), "SAME", None, None, numbers, groups)
+        return (y * y).sum()
+
+    return jax.grad(loss, (0, 1))
+
+
+ROWS = shape(8, 8, dtype="int32", spec=P("dp"))
+CUBE = shape(8, 8, 8, spec=P("dp", None, "tp"))
+
+
+@pytest.mark.parametrize(
+    ("step", "shapes"),
+    [
+        (tables, (shape(64, 16, spec=P("tp")), ROWS)),
+        (tables, (shape(64, 16, spec=P(None, "tp")), ROWS)),
+        (lambda x, i: jax.grad(lambda x: jnp.take_along_axis(x, i[..., None], 2).sum())(x) * x, (CUBE, ROWS)),
+        (lambda x: (jnp.sort(x, 1), lax.top_k(x, 2, axis=1), jnp.cumsum(x, 1), x[:, ::-1]), (CUBE,)),
+        (lambda x: jnp.pad(jnp.stack(jnp.split(x, 2, 1)), ((0, 0), (0, 0), (1, 2), (0, 0))), (CUBE,)),
+        (lambda x: x.reshape(64, 2, 4).transpose(2, 0, 1).max(1), (CUBE,)),
+        (lambda x: lax.with_sharding_constraint(x, NamedSharding(MESH, P("tp", "dp"))), (CUBE,)),
+        (lambda x: x * jax.random.bernoulli(jax.random.key(1), 0.5, x.shape), (CUBE,)),
+        (
+            convolution(1),
+            (shape(8, 4, 4, 8, spec=P("dp")), shape(3, 3, 8, 8, spec=P(None, None, None, "tp"))),
+        ),
+        (convolution(8), (shape(8, 4, 4, 8, spec=P("dp", None, None, "tp")), shape(3, 3, 1, 8))),
+    ],
+    ids=[
+        "rows",
+        "columns",
+        "along",
+        "sort",
+        "stack",
+        "reshape",
+        "move",
+        "random",
+        "convolution",
+        "depthwise",
+    ],
+)
+def test_xla_makes_the_collectives_that_the_table_foresees(step, shapes):
+    choice, program = check(step, *shapes)
+    assert not choice.unknown
+    assert hlo.audit(program).seconds == pytest.approx(communication(choice), rel=0.02)
+
+
+def test_loops_and_branches():
+    def step(w, xs):
+        def cell(h, x):
+            h = lax.cond(x[0, 0] > 0.1, jnp.tanh, lambda a: a * 2, (h + x) @ w)
+            return h, lax.scan(lambda c, row: (c + row, None), jnp.zeros(16), h)[0]
+
+        h, sums = lax.scan(cell, jnp.zeros((8, 16)), xs, reverse=True)
+        return lax.while_loop(lambda a: a.sum() < 99, lambda a: a @ w + 1, h), sums
+
+    check(step, shape(16, 16), shape(3, 8, 16))
+
+
+def test_a_custom_derivative_survives():
+    @jax.custom_vjp
+    def reversed_gradient(x):
+        return x
+
+    reversed_gradient.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+    x, w = filled((shape(8, 16), shape(16, 16)))
+    choice = choose_shardings(lambda x, w: reversed_gradient(x @ w).sum(), x, w, mesh=MESH)
+    np.testing.assert_allclose(jax.jit(jax.grad(choice.function))(x, w), -np.ones((8, 16)) @ w.T, rtol=1e-5)
+
+
+def test_the_users_constraints_are_kept():
+    seen = []
+
+    def step(x, w, v):
+        h = lax.with_sharding_constraint(x @ w, P(None, ("tp", "dp")))
+        jax.debug.inspect_array_sharding(h, callback=seen.append)
+        summed = jax.shard_map(lambda a: lax.psum(a, "tp"), mesh=MESH, in_specs=P(None, "tp"), out_specs=P())(
+            h
+        )
+        return lax.with_sharding_constraint(summed @ v, P(P.UNCONSTRAINED, "tp"))
+
+    inner = jax.jit(step, in_shardings=(None, NamedSharding(MESH, P("tp")), None))
+    choice, _ = check(inner, shape(64, 32, spec=P(None, "dp")), shape(32, 32), shape(8, 16))
+    assert choice.in_shardings[0].spec == P(None, "dp") and choice.in_shardings[1].spec == P("tp")
+    assert seen[0].is_equivalent_to(NamedSharding(MESH, P(None, ("tp", "dp"))), 2)
+
+
+def test_an_unknown_operation_is_replicated_and_named():
+    choice, _ = check(lambda x, w: jnp.fft.fft(x @ w).real, shape(8, 16), shape(16, 16))
+    assert choice.unknown == {"fft": 1} and "unknown, so replicated: fft (1)" in str(choice)
+
+
+def test_explicit_axes_axes_of_one_and_odd_arguments():
+    mesh = jax.make_mesh((3, 1, 2), ("a", "b", "c"), (AxisType.Explicit,) * 3, devices=jax.devices()[:6])
+    bias = np.arange(7.0, dtype=np.float32)
+
+    def step(key, x, w, rate, unused):
+        return {
+            "y": (x @ w + bias) * rate + jax.random.normal(key, (12, 7)),
+            "same": x,
+            "none": None,
+            "one": 1.0,
+        }
+
+    args = jax.random.key(0), *filled((shape(12, 5), shape(5, 7))), 0.5, np.zeros((0, 4), np.float32)
+    choice = choose_shardings(step, *args, mesh=mesh)
+    assert choice.in_shardings[1].spec == P(("a", "c"))
+    np.testing.assert_allclose(compiled(choice, args)(*args)["y"], step(*args)["y"], rtol=1e-5, atol=1e-6)
+
+
+def test_data_fully_sharded_and_tensor_parallelism_come_out_of_the_sizes():
+    def specs(batch, width, limit=None):
+        choice = choose_shardings(
+            mlp_step, *mlp(batch, width), mesh=NODE, memory_limit=limit, donate_argnums=0
+        )
+        weights, x = jax.tree.map(lambda sharding: sharding.spec, choice.in_shardings)
+        return choice, weights[1], x
+
+    data, _, x = specs(2**17, 2048)
+    assert x == P("x") and data.times.keys() <= {"compute", "all-reduce", "reduce-scatter", "all-gather"}
+    limit = sum(data.memory.values()) - 2**26
+    sharded, _, x = specs(2**17, 2048, limit)
+    assert x == P("x") and sharded.memory["arguments"] < data.memory["arguments"]
+    assert sum(sharded.memory.values()) <= limit and sharded.seconds >= data.seconds
+    assert specs(256, 8192)[1] == (P(None, "x"), P("x"))
+
+
+def test_sequence_and_expert_parallelism_come_out_too():
+    long = models.llama(**SIZES | {"batch": 1, "length": 2**17, "width": 256, "heads": 2}, kv_heads=1)
+    choice = choose_shardings(long.step(), *long.arguments(), mesh=NODE, donate_argnums=0)
+    scores = re.findall(
+        r"f32\[1,2,131072,131072\] = sharding_constraint.*?spec=(P\(.*?\))", traced(choice, long), re.S
+    )
+    assert set(scores) == {"P(None, None, 'x')"}
+    wide = models.mixture(**SIZES | {"length": 512, "width": 1024, "hidden": 8192}, experts=8, kv_heads=4)
+    choice = choose_shardings(wide.step(), *wide.arguments(), mesh=NODE, donate_argnums=0)
+    assert choice.in_shardings[0][0]["up"].spec == P(None, "x") and "all-to-all" in choice.times
+
+
+def traced(choice, model):
+    return str(jax.make_jaxpr(choice.function)(*model.arguments()))
+
+
+@pytest.mark.parametrize("mesh", [NODE, LINE], ids=["modelled", "compiled"])
+def test_a_limit_that_nothing_meets_gets_the_least_that_would_do(mesh):
+    args = mlp(64, 128)
+    with pytest.raises(RedistError, match="no shardings fit in 1 KiB") as error:
+        choose_shardings(mlp_step, *args, mesh=mesh, memory_limit="1KiB", donate_argnums=0)
+    least = int(re.search(r"would do is (\d+) bytes", str(error.value))[1])
+    choice = choose_shardings(mlp_step, *args, mesh=mesh, memory_limit=least, donate_argnums=0)
+    assert 2**20 / 8 < sum(choice.memory.values()) <= least * (1.1 if mesh is LINE else 1)
+    with pytest.raises(RedistError, match=f"would do is {least} bytes"):
+        choose_shardings(
+            mlp_step, *args, mesh=mesh, memory_limit=least * (0.5 if mesh is LINE else 0.99), donate_argnums=0
+        )
+
+
+def test_layers_that_are_alike_are_solved_once():
+    few, many = (choose_shardings(mlp_step, *mlp(256, 8192, layers), mesh=NODE) for layers in (30, 90))
+    assert len(few._details.picks) == len(many._details.picks) < 130
+    assert many.seconds == pytest.approx(3 * few.seconds, rel=0.03)
+    assert "alike" in str(many) and "results that replace no donated argument" in str(many)
+
+
+def test_meshes_are_ranked_without_devices():
+    args = mlp(2**15, 8192, 1)
+    choice = choose_shardings(mlp_step, *args, mesh=32, cluster="a100", donate_argnums=0)
+    ranking = {other.mesh.axis_sizes: other.seconds for other in choice.ranking}
+    assert ranking.keys() == {(32,), (16, 2), (8, 4), (4, 8), (2, 16)}
+    assert choice.seconds == pytest.approx(min(ranking.values()), rel=0.01) and choice.seconds < ranking[32,]
+    again = choose_shardings(mlp_step, *args, mesh=choice.mesh, cluster="a100", donate_argnums=0)
+    assert again.in_shardings == choice.in_shardings and "x=4, y=8" in str(choice)
+
+
+@pytest.mark.parametrize(
+    ("args", "options", "message"),
+    [
+        ((shape(8), "text"), {}, "y is 'text', which is neither an array"),
+        ((shape(8), shape(8)), {"mesh": "dp"}, "mesh must be a jax.sharding.Mesh"),
+        ((shape(8), shape(8)), {"mesh": 0}, "the number of devices must be a whole number"),
+        ((shape(8), shape(8)), {"donate_argnums": (2,)}, "donate_argnums has 2"),
+        ((shape(8), shape(8)), {"memory_limit": "auto"}, "memory_limit must be"),
+        ((shape(8), shape(8, spec=P("dp"))), {"mesh": 8}, "shardings of its own"),
+        ((shape(8), shape(8, spec=P("dp"))), {"mesh": LINE}, "on the mesh given"),
+    ],
+)
+def test_bad_input_is_named(args, options, message):
+    with pytest.raises(RedistError, match=message):
+        choose_shardings(lambda x, y: x + y, *args, **{"mesh": MESH} | options)
+
+
+def test_the_function_takes_only_the_shapes_that_it_was_chosen_for():
+    choice = choose_shardings(lambda x: x.mean(), shape(8), mesh=MESH)
+    with pytest.raises(
+        RedistError, match=r"x is float32\[16\], but the shardings were chosen for float32\[8\]"
+    ):
+        choice.function(np.ones(16, np.float32))
