@@ -9,9 +9,11 @@ from nbclient import NotebookClient
 NOTEBOOKS = sorted(Path(__file__).parent.glob("*.ipynb"))
 
 
-def executed(path: Path) -> nbformat.NotebookNode:
+def executed(path: Path, skipped_tag: str = "skip-execution") -> nbformat.NotebookNode:
     notebook = nbformat.read(path, as_version=4)
-    return NotebookClient(notebook, timeout=600, record_timing=False).execute()
+    return NotebookClient(
+        notebook, timeout=600, record_timing=False, skip_cells_with_tag=skipped_tag
+    ).execute()
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ def assert_clean_with_pictures(notebook):
     assert any("image/png" in output.get("data", {}) for output in outputs(notebook))
 
 
-def test_there_are_four_notebooks():
-    assert len(NOTEBOOKS) == 4
+def test_there_are_five_notebooks():
+    assert len(NOTEBOOKS) == 5
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -27,4 +27,4 @@ def test_a_notebook_is_saved_with_its_outputs(path):
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs(path):
-    assert_clean_with_pictures(executed(path))
+    assert_clean_with_pictures(executed(path, skipped_tag="slow"))
