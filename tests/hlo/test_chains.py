@@ -213,3 +213,20 @@ def test_a_constraint_is_found_from_the_text_alone():
         assert {e.source for e in hlo.audit(given).collectives} == {
             f"{__file__}:{layer.__code__.co_firstlineno + 2}"
         }
+
+
+def test_the_advice_on_an_all_reduce_pays():
+    x, w = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((4096, 512), (512, 4096)))
+    before = hlo.audit(lowered(jnp.dot, (named("dp", "tp"), named("tp")), named(("dp", "tp")), x, w))
+    [finding] = findings(before)
+    call = finding.change.removeprefix("leave the sum unreduced (Explicit axes), then ")
+
+    def better(x, w):
+        return eval(
+            call, {"redist": redist, "P": P, "x": jnp.dot(x, w, out_sharding=P("dp", unreduced={"tp"}))}
+        )
+
+    with jax.set_mesh(mesh := jax.make_mesh((2, 4), ("dp", "tp"), devices=jax.devices()[:8])):
+        x, w = x.update(sharding=named("dp", "tp", mesh=mesh)), w.update(sharding=named("tp", mesh=mesh))
+        after = hlo.audit(jax.jit(better).lower(x, w))
+    assert before.seconds - after.seconds == pytest.approx(finding.saving) and finding.saving > 0
