@@ -61,7 +61,8 @@ class Archive:
     def scalar(self, value: Any) -> Any:
         dtype, shard = self.view(value)
         start = shard.extent.start + shard.offset * ITEMSIZE[dtype]
-        return np.frombuffer(self._zip.file.read(start, ITEMSIZE[dtype]), numpy_dtype(dtype)).item()
+        data = self._zip.file.read(start, ITEMSIZE[dtype])
+        return np.frombuffer(data, getattr(np, dtype, None) or numpy_dtype(dtype)).item()
 
 
 def check_archive(file: OpenFile, extent: Extent) -> None:
