@@ -16,6 +16,7 @@ from redist.autoshard.terms import Picks, Terms
 # The largest problems that are solved whole, in pairs of shardings at the two ends of moves.
 MAX_PAIRS = 200_000
 MAX_PAIRS_PAST_TWO_AXES = 20_000
+MAX_PAIRS_AT_FLOORS = 4_000  # such a problem is solved many times over, as its moves get planned
 MAX_AXES_AT_ONCE = 4
 WORTHWHILE = 1e-3  # the least gain in time for which the search goes on
 SWEEPS = 2  # over all the axes
@@ -65,14 +66,14 @@ def _search(solver: Solver, all_busy: bool) -> Picks:
         return busy(problem, found) if all_busy else found
 
     meshes = [mesh.names for mesh in problem.moves.meshes]
+    largest = MAX_PAIRS if problem.moves.has_final_prices else MAX_PAIRS_AT_FLOORS
     if (most := max(map(len, meshes))) <= MAX_AXES_AT_ONCE:
         everything = near([[(axis,) for axis in names] for names in meshes])
-        if most <= 1 or pair_count(problem, everything) <= (
-            MAX_PAIRS if most == 2 else MAX_PAIRS_PAST_TWO_AXES
-        ):
+        size = pair_count(problem, everything)
+        if most <= 1 or size <= (largest if most == 2 else min(largest, MAX_PAIRS_PAST_TWO_AXES)):
             return solver.best(everything)
     start, at_once = near([[names[:-1], names[-1:]] for names in meshes]), 2
-    if pair_count(problem, start) > MAX_PAIRS:
+    if pair_count(problem, start) > largest:
         start, at_once = near([[names] for names in meshes]), 1
     picks = solver.best(start)
     rounds = [

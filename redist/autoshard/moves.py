@@ -41,6 +41,8 @@ class Hop(NamedTuple):
 class Moves:
     """Each sharding takes all its axes from one of the `meshes`, which share no names."""
 
+    has_final_prices = True
+
     def __init__(self, meshes: Sequence[Mesh], cluster: Cluster) -> None:
         self.meshes, self.cluster = meshes, cluster
         self.sizes = {axis: size for mesh in meshes for axis, size in mesh.axes.items()}
@@ -63,6 +65,8 @@ class Moves:
 
 class PlannedMoves(Moves):
     """Moves by redist's cheapest portable plans. Until a move is planned, its price is the floor."""
+
+    has_final_prices = False
 
     def __init__(self, meshes: Sequence[Mesh], cluster: Cluster) -> None:
         super().__init__(meshes, cluster)

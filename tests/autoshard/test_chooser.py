@@ -83,7 +83,9 @@ def test_a_small_product_is_shared_out_only_if_all_must_be_busy():
     assert len(choose(terms, moves, all_busy=True).seconds) > 1
 
 
-def test_many_axes_are_dealt_out_two_at_a_time():
+@pytest.mark.parametrize("largest", [0, math.inf], ids=["one", "two"])
+def test_many_axes_are_dealt_out_a_few_at_a_time(largest, monkeypatch):
+    monkeypatch.setattr("redist.autoshard.chooser.MAX_PAIRS", largest)
     graph = Graph()
     x, w = (hold(graph, Kind.ARGUMENT, shape) for shape in [(4, 3), (3, 8)])
     y = product(graph, x, w)
