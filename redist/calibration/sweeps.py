@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from redist.cost import Cluster, collective_traffic, pair_traffic
-from redist.cost.traffic import GroupTraffic, Traffic
+from redist.cost.traffic import GroupTraffic, PairTraffic
 
 # From the names of nccl-tests to those of the operators.
 OPS = {
@@ -56,7 +56,7 @@ def median_error(all_ratios: Sequence[np.ndarray]) -> float:
 @lru_cache(maxsize=256)
 def unit_traffic(
     collective: str, hosts: tuple[int, ...], node_size: int, domains: tuple[int, ...]
-) -> Traffic:
+) -> GroupTraffic | PairTraffic:
     """The traffic of a buffer of one byte."""
     ranks = np.concatenate([host * node_size + np.arange(count) for host, count in enumerate(hosts)])
     if collective == "sendrecv":
@@ -64,7 +64,7 @@ def unit_traffic(
     return collective_traffic(OPS[collective], ranks[None], 1, domains)
 
 
-def _scaled(unit: Traffic, size: int) -> Traffic:
+def _scaled(unit: GroupTraffic | PairTraffic, size: int) -> GroupTraffic | PairTraffic:
     if isinstance(unit, GroupTraffic):
         return GroupTraffic(unit.op, size, unit.spreads)
     return unit._replace(loads=tuple([load * size for load in unit.loads]))
