@@ -3,10 +3,12 @@
 import json
 
 import pytest
+import torch
 
 import redist
 from redist.cost import load_cluster
 from redist.cost.profiles import cluster_from_dict, cluster_to_dict
+from tests.model.test_mappings import as_numpy, assert_same_bits, quantised, regrouped
 from tests.problems import ROOT
 
 STORED = ROOT / "tests" / "stored"
@@ -32,3 +34,21 @@ def test_format_1_cluster():
     cluster = load_cluster(STORED / "format1-cluster.toml")
     assert (cluster.name, cluster.domains, cluster.levels[1].bandwidth) == ("stored", (8,), 48.5e9)
     assert cluster_from_dict(cluster_to_dict(cluster)) == cluster
+
+
+def test_format_2_model_plan():
+    """It regroups, quantises, pads, casts and ties, and ranks 1 to 3 relay the embedding to rank 0."""
+    path = STORED / "format2-model-plan.json"
+    plan = redist.ModelPlan.load(path)
+    assert plan.to_dict() == json.loads(path.read_text()) and plan.unused == ("norm",)
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"q": (64, 32), "k": (32, 32), "embed": (8001, 512)}
+    whole = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    got = redist.simulate(
+        plan, {8 + r: {n: t.chunk(3)[r].numpy() for n, t in whole.items()} for r in range(3)}
+    )
+    embed = torch.cat([whole["embed"], torch.zeros(63, 512)]).bfloat16()
+    qk, scales = quantised(regrouped([whole["q"], whole["k"]], 2), (16, 16))
+    due = {rank: {"qk": qk.chunk(2)[rank % 2], "qk_scales": scales.chunk(2)[rank % 2]} for rank in range(4)}
+    due[0] |= {"embed": embed, "head": embed}
+    assert_same_bits(got, {rank: {n: as_numpy(t) for n, t in own.items()} for rank, own in due.items()})
