@@ -1,4 +1,4 @@
-"""Plans and verifies Llama-3-70B and DeepSeek-V3-sized models, each in a process of its own.
+"""Describes, plans and verifies Llama-3-70B and DeepSeek-V3, each in a process of its own.
 
 python benchmarks/model_planning.py [CASE ...]
 
@@ -10,12 +10,13 @@ import multiprocessing
 import resource
 import tempfile
 import time
+import tomllib
 from functools import cache, partial
 from pathlib import Path
 
 from redist import Layout, Mesh
 from redist.base.text import bytes_text, seconds_text, table
-from redist.model import ModelPlan, plan_model, read_model
+from redist.model import ModelPlan, describe_model, plan_model, read_model, recipe
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 HIDDEN, LAYERS, DENSE_LAYERS, EXPERTS, VOCABULARY = 7168, 61, 3, 256, 129280
@@ -93,8 +94,28 @@ def deepseek(source, target):
     return {name: (source(*about), target(*about), "bfloat16") for name, *about in deepseek_tensors()}
 
 
+def llama(source, target):
+    """The example's tensors and layouts, on other meshes."""
+    record = tomllib.loads((EXAMPLES / "llama3_70b.toml").read_text())
+    return describe_model(
+        **record | {"source": record["source"] | source, "target": record["target"] | target}
+    )
+
+
+def deepseek_from_megatron():
+    record = tomllib.loads((EXAMPLES / "deepseek_v3.toml").read_text())
+    record["recipe"] = recipe(**record["recipe"], source="megatron")
+    return describe_model(**record | {"source": {"mesh": "pp=4, ep=32, tp=2"}})
+
+
+ONE_RANK = {"mesh": "dp=1", "layouts": {"*": "_"}}
 CASES = {
     "llama": partial(read_model, EXAMPLES / "llama3_70b.toml"),
+    "llama-4096-to-1024": partial(llama, {"mesh": "dp=4096"}, {"mesh": "engine=128, tp=8 ranks(4096..5119)"}),
+    "llama-gather": partial(llama, {}, ONE_RANK),
+    "llama-scatter": partial(llama, ONE_RANK, {"mesh": "dp=64", "layouts": {"*": "dp"}}),
+    "deepseek-fsdp-vllm-fp8": partial(read_model, EXAMPLES / "deepseek_v3.toml"),
+    "deepseek-megatron-vllm-fp8": deepseek_from_megatron,
     "deepseek-pipeline-4-engines": partial(deepseek, pipeline_trainer, four_engines),
     "deepseek-pipeline-1-engine": partial(deepseek, pipeline_trainer, one_engine),
     "deepseek-fsdp-4-engines": partial(deepseek, fsdp_trainer, four_engines),
@@ -114,7 +135,13 @@ def measure(case):
         plan.save(path := Path(folder, "plan.json"))
         assert ModelPlan.load(path) == plan
         saved = path.stat().st_size
-    measured = [f"{len(tensors):,}", f"{wall:.2f} s", f"{cpu:.2f} s", bytes_text(peak), bytes_text(saved)]
+    measured = [
+        f"{len(plan.tensors):,}",
+        f"{wall:.2f} s",
+        f"{cpu:.2f} s",
+        bytes_text(peak),
+        bytes_text(saved),
+    ]
     modelled = [bytes_text(plan.cost.staging_bytes), seconds_text(plan.cost.seconds), f"{ratio:.3f}"]
     return [case, *measured, plan.rounds, *modelled]
 

@@ -8,6 +8,7 @@ their tensor-parallel forward pass must give the logits that `transformers` give
 """
 
 import argparse
+import copy
 
 import torch
 import torch.distributed as dist
@@ -24,9 +25,8 @@ TOKENS = torch.arange(16)[None] * 7 % 100
 
 
 def train(args, recipe, bridge):
-    model, reference = (
-        AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32) for _ in range(2)
-    )
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    reference = copy.deepcopy(model).double()  # in float32, the order of sums alone moves the logits
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
@@ -42,7 +42,7 @@ def train(args, recipe, bridge):
         reference.load_state_dict(
             {name: t.full_tensor().bfloat16() for name, t in model.state_dict().items()}
         )
-        bridge.broadcast(reference(TOKENS).logits[0].detach(), 0).wait()
+        bridge.broadcast(reference(TOKENS).logits[0].detach().double(), 0).wait()
 
 
 def serve(args, recipe, bridge, config):
@@ -54,11 +54,11 @@ def serve(args, recipe, bridge, config):
     previous = torch.zeros(())
     for step in range(1, args.steps + 1):
         sync()
-        logits = forward({name: t.float() for name, t in weights.items()}, config, group)
+        logits = forward({name: t.double() for name, t in weights.items()}, config, group)
 
         bridge.broadcast(expected := torch.empty_like(logits), 0).wait()
         error, change = ((logits - other).abs().max() for other in (expected, previous))
-        assert error < 1e-3 and error < change / 100, f"the logits are off by {error}"
+        assert error < min(2e-3, change / 1000), f"the logits are off by {error}"
         if dist.get_rank() == 0:
             print(
                 f"step {step}: the logits moved by {change:.1e}, and are within {error:.1e} of transformers'"

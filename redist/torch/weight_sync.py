@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from redist.base.text import parse_limit
+from redist.cost.profiles import cluster_to_dict
 from redist.errors import RedistError, located, shown, whole_number
 from redist.model import ModelPlan, plan_model
 from redist.model.mapping_rules import read_rules
@@ -190,8 +191,9 @@ def _settings(recipe: Any, cluster: Any, staging_limit: Any) -> dict[str, Any]:
         mapping = _digest(
             json.dumps([rule.table for rule in read_rules(recipe or ())], sort_keys=True, default=str)
         )
+    rates = cluster_to_dict(checked_cluster(cluster)) | {"name": ""}  # a file's path may differ
     limit = parse_limit("staging_limit", staging_limit)
-    return {"recipe": mapping, "cluster": _digest(repr(checked_cluster(cluster))), "staging_limit": limit}
+    return {"recipe": mapping, "cluster": _digest(repr(rates)), "staging_limit": limit}
 
 
 def _places(**given: Any) -> dict[str, Place]:

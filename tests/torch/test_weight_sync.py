@@ -2,7 +2,10 @@
 
 import itertools
 import os
-from contextlib import closing
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, closing
 from datetime import timedelta
 from unittest import mock
 
@@ -18,6 +21,7 @@ from redist.model import recipe
 from redist.torch import WeightSync, executor
 from tests.model.recorded import CASES, Case, bits, megatron_rank, stacked_experts
 from tests.model.test_mappings import quantised
+from tests.problems import ROOT
 from tests.torch.pool import Pool, device_mesh
 
 NORM, DOWN = "model.norm.weight", "model.layers.1.mlp.down_proj.weight"
@@ -237,3 +241,25 @@ def test_engines_in_another_job_learn_of_a_lost_trainer(tmp_path, how):
         pytest.raises(AssertionError, match=r"^rank 1: the process died\n0 ranks gave no answer$"),
     ):
         pool.run(two_jobs, tmp_path, how)
+
+
+def test_the_example_gives_the_logits_of_transformers(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.AutoConfig.from_pretrained(Case("llama_few_kv_tied").folder, num_key_value_heads=1)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    with ExitStack() as stack:
+        ports = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)
+        ]
+    options = [f"--model={tmp_path}", "--engine-ranks=2", "--tp=2", f"--port={ports[2]}"]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"]
+    trainer, engine = (
+        subprocess.Popen(
+            [*launch, f"--master-port={port}", ROOT / "examples" / "weight_sync.py", job, *options],
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for job, port in zip(("trainer", "engine"), ports)
+    )
+    assert "step 3: the logits moved" in engine.communicate(timeout=600)[0]
+    assert (trainer.wait(600), engine.returncode) == (0, 0)
