@@ -13,7 +13,7 @@ from redist.errors import RedistError, located, whole_number
 from redist.layout import Layout, Mesh
 from redist.model.pieces import Tensor
 from redist.model.recipes.cuts import Place, cut_tensor
-from redist.model.recipes.frameworks import Framework, Fused, Instance
+from redist.model.recipes.frameworks import SCALES, Framework, Fused, Instance
 from redist.model.recipes.ranks import Party, assembled, whole_tensors
 from redist.model.recipes.recipes import Quantised, Recipe, framework_of
 from redist.model.recipes.tables import recipe_rules
@@ -97,9 +97,8 @@ def _usual_dtype(recipe: Recipe, role: str, sources: Mapping[str, Tensor]) -> st
 
 def _held(recipe: Recipe, role: str, place: Place, stages: int, dtype: str) -> dict[str, Held]:
     framework, held = framework_of(recipe, role), {}
-    is_megatron = framework.name == "megatron"
-    first, last = (framework.layers * stage // stages for stage in (place.pp_rank, place.pp_rank + 1))
-    deals_experts = is_megatron and (recipe._whole_experts or place.ep_size)
+    layers = range(*(framework.layers * stage // stages for stage in (place.pp_rank, place.pp_rank + 1)))
+    first = layers.start if framework.name == "megatron" else 0  # it numbers a stage's layers from 0
 
     @cache
     def shard(fused: Fused, dtype: str) -> Held:
@@ -108,28 +107,32 @@ def _held(recipe: Recipe, role: str, place: Place, stages: int, dtype: str) -> d
         return Held(form.local_shape(position), dtype)
 
     for fused in framework.tensors:
-        experts = fused.first.experts
-        if deals_experts and experts % place.ep[1]:
-            raise RedistError(f"Megatron cannot deal {experts} experts out to {place.ep[1]} ranks")
-        for instance in fused.instances():
-            if "*" not in fused.name:
-                is_here = place.pp_rank == (0 if fused in framework.tied[:1] else stages - 1)
-                if not is_here or (fused in framework.tied[1:] and stages == 1 and framework.name != "vllm"):
-                    continue
-            elif not first <= instance.layer < last or (
-                deals_experts and instance.expert * place.ep[1] >= experts > 0
-            ):
-                continue
-            own = instance._replace(layer=instance.layer - first * is_megatron)
-            quantised = recipe._quantised if role == "target" and fused in framework.scales else None
-            if quantised and not _is_skipped(instance, quantised):
-                held[own.spelled()] = shard(fused, quantised.dtype)
-                held[own._replace(fused=framework.scales[fused]).spelled()] = shard(
-                    framework.scales[fused], "float32"
-                )
+        quantised = recipe._quantised if role == "target" and fused in framework.scales else None
+        if "*" in fused.name:
+            own = [layer for layer in fused.first.layers if layer in layers]
+        else:
+            is_shared = fused in framework.tied[1:] and stages == 1 and framework.name != "vllm"
+            own = [0] * (
+                place.pp_rank == (0 if fused in framework.tied[:1] else stages - 1) and not is_shared
+            )
+        for layer, expert in itertools.product(own, range(_own_experts(recipe, fused, place))):
+            name = Instance(fused, layer - first, expert).spelled()
+            if quantised and not _is_skipped(Instance(fused, layer, expert), quantised):
+                held[name] = shard(fused, quantised.dtype)
+                held[name + SCALES] = shard(framework.scales[fused], "float32")
             else:
-                held[own.spelled()] = shard(fused, fused.first.dtype or dtype)
+                held[name] = shard(fused, fused.first.dtype or dtype)
     return held
+
+
+def _own_experts(recipe: Recipe, fused: Fused, place: Place) -> int:
+    """How many tensors of this kind a rank has in a layer."""
+    count = fused.first.experts if "#" in fused.name else 1
+    if fused.framework != "megatron" or "#" not in fused.name or not (recipe._whole_experts or place.ep_size):
+        return count
+    if count % place.ep[1]:
+        raise RedistError(f"Megatron cannot deal {count} experts out to {place.ep[1]} ranks")
+    return count // place.ep[1]
 
 
 def _is_skipped(instance: Instance, quantised: Quantised) -> bool:
