@@ -161,3 +161,10 @@ def test_it_is_printed_drawn_and_explored_like_any_plan(capsys):
 def test_a_solver_that_fails_leaves_the_plan_without_overlap():
     with mock.patch.object(LinearProgram, "minimise", return_value=None):
         assert "pipeline" not in repr(overlapped("a, b", "_, _", "(1003, 96)"))
+
+
+def test_a_cluster_of_one_level():
+    source, target = (Layout.parse(f"{end} of (4096, 4096) on a=2, b=2") for end in ("a, _ sum(b)", "b, a"))
+    plan = redist.plan(source, target, cluster="loopback", overlap=True)
+    plan.verify()
+    assert plan.cost.seconds <= redist.plan(source, target, cluster="loopback").cost.seconds

@@ -52,3 +52,10 @@ def test_format_2_model_plan():
     due = {rank: {"qk": qk.chunk(2)[rank % 2], "qk_scales": scales.chunk(2)[rank % 2]} for rank in range(4)}
     due[0] |= {"embed": embed, "head": embed}
     assert_same_bits(got, {rank: {n: as_numpy(t) for n, t in own.items()} for rank, own in due.items()})
+
+
+def test_format_2_overlapped_plan():
+    path = STORED / "format2-overlapped-plan.json"
+    plan = redist.Plan.load(path)
+    plan.verify()
+    assert plan.to_dict() == json.loads(path.read_text()) and plan.steps[0].op == "pipeline"

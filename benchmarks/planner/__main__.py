@@ -2,9 +2,9 @@
 
 import argparse
 
-from benchmarks.planner import quality, scale, timing
+from benchmarks.planner import quality, scale, timing, uneven
 
-PARTS = ("quality", "timing", "scale")
+PARTS = ("quality", "uneven", "timing", "scale")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.planner", description=__doc__)
 parser.add_argument("--only", choices=PARTS, action="append", help="default: all parts")
@@ -15,6 +15,8 @@ args = parser.parse_args()
 parts = args.only or PARTS
 if "quality" in parts:
     quality.report(args.mindspore_python, live=not args.recorded)
+if "uneven" in parts:
+    uneven.report()
 if "timing" in parts:
     timing.report(args.mindspore_python)
 if "scale" in parts:

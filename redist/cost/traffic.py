@@ -100,7 +100,7 @@ def group_spreads(groups: Groups, domains: tuple[int, ...]) -> tuple[tuple[int, 
 
 def level_between(first: np.ndarray, second: np.ndarray, domains: Sequence[int]) -> np.ndarray:
     """The level that joins each pair of ranks."""
-    return sum((first // size != second // size for size in domains), np.zeros_like(first))
+    return sum((first // size != second // size for size in domains), np.zeros_like(first + second))
 
 
 def pair_traffic(

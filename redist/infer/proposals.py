@@ -70,6 +70,9 @@ class Proposals:
         wanted_at = dict(zip(self.goal, levels))
         yield from self._sharding([s for s in self.misplaced if wanted_at.get(self.roles[s], 0) > levels[s]])
         yield from self._replicating(sorted(self.misplaced[::-1], key=lambda s: self.goal[s] != REPLICATED))
+        # A gather across domains can also free, for little more, the goals that inner sub-axes hold.
+        blocking = [s for s in self.misplaced if self.roles[s] in wanted_at or levels[s] == max(levels)]
+        yield state_of(self.state.side, _without(self.roles, blocking))
 
     def _by_need(self, sub_axes: Iterable[int]) -> list[int]:
         """First the sub-axes whose goal is a factor that none holds, then the others that want a factor."""
@@ -196,11 +199,16 @@ class Proposals:
         outermost, held_at = max(mesh.levels, default=0), dict(zip(self.roles, self.mesh.levels))
         inner = [sub for sub, role in enumerate(goal) if role >= 0 and mesh.levels[sub] < outermost]
         inner.sort(key=lambda sub: -held_at.get(goal[sub], 0))
+        idle = [sub for sub, role in enumerate(goal) if role == REPLICATED and mesh.levels[sub] < outermost]
         near = [factor for factor in self.unwanted if held_at[factor] < outermost]
         for movers in mesh.subsets(*inner)[:-1]:
             roles = [REPLICATED if sub in movers or role == FILLED else role for sub, role in enumerate(goal)]
             for pool in (near + self.spare, self.spare) if near else (self.spare,):
                 yield self._assigned(self.space.last, roles, movers, pool)
+            # That step can gather too, so idle sub-axes may hold what the movers will want.
+            if idle and (state := self._assigned(self.space.last, roles, movers, self.spare)):
+                pool = [*(goal[sub] for sub in movers), *near, *self.spare]
+                yield self._assigned(state.side, list(state.roles), idle, pool)
 
     def _inner_or_outer_first(self) -> Iterator[State | None]:
         """The sub-axes on one side of a level take their goals; any that held those get other factors."""

@@ -3,6 +3,7 @@
 # Work is counted in proposals, never in seconds, which would let ranks arrive at different plans.
 WORK_LIMIT = 5_500  # about a tenth of a second; 99% of the benchmark's searches end sooner by default
 WORK_WITHOUT_EXCHANGE = 2  # times the limit: such plans have more steps, so they lie deeper
+WORK_TO_BEAT_A_PLAN = 0.6  # times the limit, for a narrower set: a wider one's plan prunes most of its work
 WORK_WHEN_EXHAUSTIVE = 40  # times the limit: only a search that ends can promise the cheapest plan
 # Pricing a step rank by rank takes as long as this many proposals, and one more for so many table rows.
 PRICING_WORK, DEVICES_PER_WORK, INTERVALS_PER_WORK = 80, 8, 100
@@ -21,6 +22,12 @@ FURTHER_MINDSPORE_STEP = 1.5  # one dimension at a time, tiles often grow betwee
 COST_FUNCTION_SHARE = 0.5  # a user's units are scaled low, as overestimates would put off good states
 
 LONG_STEP = 2  # in latencies: a shorter step is mostly start-up, which more senders cannot shorten
+# Pieces times copies, up to which each solver takes no longer than the search itself.
+BALANCED_CHOICES, SHARED_CHOICES = 2**17, 2**11
+SHARE_PARTS = 1024  # shares are rounded to this many parts, so that the solver's last bits do not matter
+LEAST_UNITS_TO_ROUND = 16  # a dimension gains factors only where rounding it up adds a few percent
+STAGED_PEERS = 32  # with fewer, one uneven all-to-all starts soon enough
+MOST_STRIPES = 2**16  # cut points of one dimension of a layout that is shrunk to an uneven size
 
 # At equal cost the least sum of these wins: fewer steps, and named collectives over listed messages.
 TIE_RENAMING, TIE_STEP, TIE_UNPRICED_RELOCATE, TIE_EXCHANGE, TIE_SHARED_EXCHANGE = 1, 4, 5, 6, 12

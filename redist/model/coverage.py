@@ -34,7 +34,6 @@ def miscount(owner: np.ndarray, boxes: Boxes, weight: np.ndarray) -> Miscount | 
     """
     dims = boxes.start.shape[1]
     table = np.column_stack([owner, boxes.start, np.add(*boxes)])
-    edges = [np.unique(table[:, [1 + dim, 1 + dims + dim]]) for dim in range(dims)]
     for dim in range(dims or 1):
         if dims:
             ends = table.copy()
@@ -47,7 +46,7 @@ def miscount(owner: np.ndarray, boxes: Boxes, weight: np.ndarray) -> Miscount | 
     if not len(table):
         return None
     first, *start = table[0].tolist()
-    stop = [points[np.searchsorted(points, at) + 1] for points, at in zip(edges, start)]
+    stop = [edges[edges > at].min() for edges, at in zip(np.vstack([boxes.start, np.add(*boxes)]).T, start)]
     return Miscount(first, box_text(start, stop), int(weight[0]))
 
 

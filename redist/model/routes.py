@@ -1,9 +1,9 @@
 """Chooses who sends each byte to each rank that wants it.
 
-All cells lie end to end on one line of bytes, which is cut into parts wherever the choice changes.
-Routes grow in hops. A hop brings each part to one rank of every domain that wants it and lacks it,
-from a nearest rank that has it by then. Ranks that want a part pass it on from their target tensors,
-which needs no room between rounds. With relays, any rank of a node may carry a part out of it or into it.
+All cells lie end to end on one line of bytes, which is cut into stretches wherever the choice changes.
+Routes grow in hops. A hop brings each stretch to one rank of every domain that wants it and lacks it,
+from a nearest rank that has it by then. Ranks that want a stretch pass it on from their target tensors,
+which needs no room between rounds. With relays, any rank of a node may carry a stretch out of it or into it.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ def _sizes(ranks: np.ndarray, domains: Sequence[int]) -> list[int]:
 
 
 class _Router:
-    """A slot is a part on a rank that holds, wants or relays it. Slots are sorted by part, then rank."""
+    """A slot is a stretch on a rank that holds, wants or relays it. Slots sort by stretch, then rank."""
 
     def __init__(self, cells: Cells, ranks: np.ndarray, sizes: Sequence[int], relaying_node: int = 0) -> None:
         self.ranks, self.reaches, self.relaying_node = ranks, [*sizes[1:], 2**RANK_BITS], relaying_node
@@ -71,15 +71,15 @@ class _Router:
             self._hop(sizes[-1], to_one_domain=True)
         for size in reversed(sizes):
             self._hop(size, to_one_domain=False)
-        part, rank = np.divmod(self.key, 2**RANK_BITS)
-        supplier = np.searchsorted(self.key, part << RANK_BITS | self.sender)
+        stretch, rank = np.divmod(self.key, 2**RANK_BITS)
+        supplier = np.searchsorted(self.key, stretch << RANK_BITS | self.sender)
         is_forwarded = self.sender[supplier] != rank[supplier]
-        root, depth = np.arange(len(part)), np.zeros_like(part)
+        root, depth = np.arange(len(stretch)), np.zeros_like(stretch)
         while (climbing := is_forwarded[root]).any():
             root, depth = np.where(climbing, supplier[root], root), depth + climbing
         listed = self.wanted | (self.sender != rank)
         root = (listed.cumsum() - 1)[root]
-        columns = (self.edges[part], self.edges[part + 1], self.sender, rank, depth, root)
+        columns = (self.edges[stretch], self.edges[stretch + 1], self.sender, rank, depth, root)
         return Routes(*(column[listed] for column in columns))
 
     def _hop(self, size: int, *, to_one_domain: bool) -> None:
@@ -88,8 +88,8 @@ class _Router:
         waiting = waiting[low == high]
         demand_key = _domain_start(waiting, 2**RANK_BITS if to_one_domain else size)
         _, first, count = np.unique(demand_key, return_index=True, return_counts=True)
-        part = waiting[first] >> RANK_BITS
-        nbytes = np.diff(self.edges)[part]
+        stretch = waiting[first] >> RANK_BITS
+        nbytes = np.diff(self.edges)[stretch]
 
         nearby = np.array([_near(holders, waiting[first], reach) for reach in self.reaches])
         level = (nearby[:, 0] < nearby[:, 1]).argmax(0)
@@ -106,19 +106,19 @@ class _Router:
         senders = self._balanced(holders, low, high, level, nbytes, self.sent)
         receivers = self._balanced(waiting, first, last, level, nbytes, self.received)
 
-        begin = self.edges[part]
+        begin = self.edges[stretch]
         self._cut(np.concatenate([begin[shares.demand] + shares.offset for shares in (senders, receivers)]))
         low, high = np.searchsorted(self.edges, [begin, begin + nbytes])
-        part, demand = expand(low, high - low)
+        stretch, demand = expand(low, high - low)
         line = starts(nbytes)
-        place = line[demand] + self.edges[part] - begin[demand]
+        place = line[demand] + self.edges[stretch] - begin[demand]
         sender, receiver = (
             shares.link[np.searchsorted(line[shares.demand] + shares.offset, place, side="right") - 1]
             for shares in (senders, receivers)
         )
         if relays:
-            self._hand_over(part << RANK_BITS | sender)
-        self._deliver(part << RANK_BITS | receiver, sender)
+            self._hand_over(stretch << RANK_BITS | sender)
+        self._deliver(stretch << RANK_BITS | receiver, sender)
 
     def _with_neighbours(self, slots: np.ndarray) -> np.ndarray:
         nodes = np.unique(_domain_start(slots, self.relaying_node))
@@ -127,7 +127,7 @@ class _Router:
         return nodes[node] >> RANK_BITS << RANK_BITS | self.ranks[neighbour]
 
     def _hand_over(self, slots: np.ndarray) -> None:
-        """Bring each of these its part from a holder in its node, unless it has it."""
+        """Bring each of these its stretch from a holder in its node, unless it has it."""
         holders = self.key[self.sender != _WAITING]
         slots = np.setdiff1d(slots, holders)
         low, high = _near(holders, slots, self.relaying_node)
@@ -159,12 +159,12 @@ class _Router:
         return shares._replace(link=np.tile(self.ranks, len(self.reaches))[shares.link])
 
     def _cut(self, points: np.ndarray) -> None:
-        """Cut the line at more points. Each new part has the slots of the part that it was in."""
+        """Cut the line at more points. Each new stretch has the slots of the stretch that it was in."""
         edges = np.union1d(self.edges, points)
         was = np.searchsorted(self.edges, edges[:-1], side="right") - 1
         low, high = np.searchsorted(self.key, [was << RANK_BITS, (was + 1) << RANK_BITS])
-        slot, part = expand(low, high - low)
-        self.edges, self.key = edges, part << RANK_BITS | self.key[slot] % 2**RANK_BITS
+        slot, stretch = expand(low, high - low)
+        self.edges, self.key = edges, stretch << RANK_BITS | self.key[slot] % 2**RANK_BITS
         self.sender, self.wanted = self.sender[slot], self.wanted[slot]
 
 
@@ -173,6 +173,6 @@ def _domain_start(key: np.ndarray, size: int) -> np.ndarray:
 
 
 def _near(slots: np.ndarray, key: np.ndarray, size: int) -> np.ndarray:
-    """For each key, where the slots of its part within its run of `size` ranks begin and end."""
+    """For each key, where the slots of its stretch within its run of `size` ranks begin and end."""
     start = _domain_start(key, size)
     return np.searchsorted(slots, [start, start + size])

@@ -35,9 +35,10 @@ OPERATORS: dict[str, type[Step]] = {
     kind.op: kind
     for kind in (Split, Reshape, Scale, Fill, Permute, Concat, AllReduce, ReduceScatter, Relocate, Exchange)
 }
+_MINDSPORE = frozenset({"split", "reshape", "scale", "fill", "permute", "concat", "all_reduce"})
 OPERATOR_SETS = {
-    "mindspore": frozenset(OPERATORS) - {"reduce_scatter", "relocate", "exchange"},
-    "portable": frozenset(OPERATORS) - {"exchange"},
+    "mindspore": _MINDSPORE,
+    "portable": _MINDSPORE | {"reduce_scatter", "relocate"},
     "all": frozenset(OPERATORS),
 }
 SAVED_OPERATORS = OPERATORS | {Pipeline.op: Pipeline}  # a pipeline is in no set, as `overlap` asks for it

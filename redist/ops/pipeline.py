@@ -16,7 +16,7 @@ from redist.layout import Layout, is_dynamic, rank_order, term_count
 from redist.layout.checks import MAX_ELEMENTS
 from redist.layout.tiles import matching_dimensions
 from redist.ops.action import Action
-from redist.ops.routes import Hops, Value, values_of
+from redist.ops.routes import Hops, Terms, values_of
 from redist.ops.shared import box_parts
 from redist.ops.step import number_table
 from redist.ops.transfers import Flows, PointToPoint, Transfers
@@ -48,7 +48,7 @@ class Pipeline(PointToPoint):
         super().__init__(source, result, _tables=wiring)
 
     @cached_property
-    def _values(self) -> list[Value]:
+    def _values(self) -> list[Terms]:
         return values_of(self._overlap, *self._tables)
 
     def action(self, rank: int) -> Action:
@@ -69,7 +69,7 @@ class Pipeline(PointToPoint):
         scale = (
             Fraction(term_count(self.result), term_count(self.source)) if reduce == "mean" else Fraction(1)
         )
-        parts: dict[Value, Part] = {}
+        parts: dict[Terms, Part] = {}
         for value in self._values:
             if value.sender and value.sender.rank == rank:
                 builder.sends.add(value.round, value.rank, parts[value.sender])

@@ -30,15 +30,15 @@ class Hops(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class Terms:
     """Some terms of a chunk on a rank, from the end of `round` on: its own, one sent to it, or a sum."""
 
     chunk: int
     rank: int
     terms: frozenset[int]
     round: int = -1
-    sender: Value | None = None
-    inputs: Sequence[Value] = ()
+    sender: Terms | None = None
+    inputs: Sequence[Terms] = ()
     is_complete: bool = False
     is_result: bool = False
     last_use: int = -1
@@ -48,7 +48,7 @@ class Value:
         return self.round < 0
 
 
-def values_of(overlap: Overlap, chunks: Transfers, hops: Hops, families: Sequence[int]) -> list[Value]:
+def values_of(overlap: Overlap, chunks: Transfers, hops: Hops, families: Sequence[int]) -> list[Terms]:
     """Every value, after those that it is made of. Raises WrongPlanError if a route does not do its job."""
     old, new = overlap.old, overlap.new
     holders, wanters = old.ranks[old.holder].tolist(), new.ranks[new.holder].tolist()
@@ -75,9 +75,9 @@ class _Route:
     def __init__(self, chunk: int, own_terms: dict[int, int], chunks: Transfers) -> None:
         self.chunk, self.own_terms, self.chunks = chunk, own_terms, chunks
         self.all_terms = frozenset(own_terms.values())
-        self.values: list[Value] = []
-        self.complete: dict[int, Value] = {}
-        self.waiting: dict[int, list[Value]] = defaultdict(list)
+        self.values: list[Terms] = []
+        self.complete: dict[int, Terms] = {}
+        self.waiting: dict[int, list[Terms]] = defaultdict(list)
 
     def follow(self, when: int, sender: int, receiver: int, adds: int) -> None:
         sent = self.complete.get(sender) or self._summed(sender, bool(adds))
@@ -86,7 +86,7 @@ class _Route:
         if sender == receiver or receiver in self.complete:
             raise self._fault(receiver, "gets {} twice")
         sent.last_use = when
-        arrived = self._made(Value(self.chunk, receiver, sent.terms, when, sent))
+        arrived = self._made(Terms(self.chunk, receiver, sent.terms, when, sent))
         if not arrived.is_complete:
             self.waiting[receiver].append(arrived)
 
@@ -104,12 +104,12 @@ class _Route:
     def _lacks_own(self, rank: int) -> bool:
         return not any(self.own_terms[rank] in value.terms for value in self.waiting[rank])
 
-    def _summed(self, rank: int, adds: bool) -> Value:
+    def _summed(self, rank: int, adds: bool) -> Terms:
         if adds and rank not in self.own_terms:
             raise self._fault(rank, "adds a term of {}, but holds none")
         inputs = self.waiting.pop(rank, [])
         if adds:
-            inputs.append(self._made(Value(self.chunk, rank, frozenset([self.own_terms[rank]]))))
+            inputs.append(self._made(Terms(self.chunk, rank, frozenset([self.own_terms[rank]]))))
         if len(inputs) < 2:
             if not inputs:
                 raise self._fault(rank, "lacks {}")
@@ -121,10 +121,10 @@ class _Route:
         for value in inputs:
             value.last_use = ready
         return self._made(
-            Value(self.chunk, rank, terms, ready, inputs=sorted(inputs, key=lambda value: min(value.terms)))
+            Terms(self.chunk, rank, terms, ready, inputs=sorted(inputs, key=lambda value: min(value.terms)))
         )
 
-    def _made(self, value: Value) -> Value:
+    def _made(self, value: Terms) -> Terms:
         value.is_complete, value.last_use = len(value.terms) == len(self.all_terms), value.round
         if value.is_complete:
             self.complete[value.rank] = value

@@ -24,7 +24,7 @@ class Step(Value):
 
     op: ClassVar[str]
     _saved_keys: ClassVar[tuple[str, ...]] = ()
-    _every_copy = True  # whether all the blocks that hold a head supply it, or only one
+    _every_copy = True  # a head that several old tiles hold (copied KV) is sent by all of them, not one
     source: Layout
     result: Layout
 

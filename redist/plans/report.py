@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
 from redist.base.dtypes import ITEMSIZE
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from redist.cost import Cost
     from redist.plans.plan import Plan
 
+_LONG_LIST = re.compile(r"((?:cuts|segments|ranks)\((?:[\d/]+, ){5}[\d/]+)(?:, [\d/]+){11,}\)")
+
 
 def greedy_cost(plan: Plan) -> Cost:
     source, target = plan._typical.source, plan._typical.target
@@ -25,12 +28,11 @@ def greedy_cost(plan: Plan) -> Cost:
 
 
 def result_text(step: Step) -> str:
-    """A step's result, with its shape and mesh only where they change."""
+    """A step's result, with its shape and mesh only where they change, and long lists cut short."""
     before, after = step.source, step.result
     shape = f" of {shape_text(after.shape)}" if after.shape != before.shape else ""
-    return (
-        tensor_map_text(after) + shape + (f" on {mesh_text(after.mesh)}" if after.mesh != before.mesh else "")
-    )
+    mesh = f" on {mesh_text(after.mesh)}" if after.mesh != before.mesh else ""
+    return _LONG_LIST.sub(r"\1, ...)", tensor_map_text(after) + shape + mesh)
 
 
 def operator_text(step: Step) -> str:

@@ -45,7 +45,7 @@ def _with_copies(round_: Round, rank: int) -> Round:
     return Round(sends, receives, (*copies, *round_.work))
 
 
-class _Hop(NamedTuple):
+class _Edge(NamedTuple):
     stage: int  # 0 crosses the outermost level
     parent: int
     child: int
@@ -82,16 +82,16 @@ class _Spelling:
                         self.builder.receives.add(0, peer, received, call.padded - received.elements)
         return self.builder.program()
 
-    def _hops(self, block: int) -> Iterator[_Hop]:
-        """This rank's hops in the tree of a member's block, outermost first."""
+    def _edges(self, block: int) -> Iterator[_Edge]:
+        """This rank's edges in the tree of a member's block, outermost first."""
         holder = self.call.group[block]
         for stage, (domains, own) in enumerate(self.stages):
             if holder == self.rank:
-                yield from (_Hop(stage, holder, d[block % len(d)]) for d in domains if d is not own)
+                yield from (_Edge(stage, holder, d[block % len(d)]) for d in domains if d is not own)
             elif not own[0] <= holder <= own[-1]:
                 parent, holder = holder, own[block % len(own)]
                 if holder == self.rank:
-                    yield _Hop(stage, parent, holder)
+                    yield _Edge(stage, parent, holder)
 
     def _chunks(self, part: Part) -> Iterator[tuple[int, Part, int]]:
         """Each chunk's number, part and padding."""
@@ -103,7 +103,7 @@ class _Spelling:
         for block, part in enumerate(blocks):
             chunks = list(self._chunks(own if own and block == self.place[self.rank] else part))
             for (stage, parent, child), (number, chunk, padding) in itertools.product(
-                self._hops(block), chunks
+                self._edges(block), chunks
             ):
                 bag, peer = (
                     (self.builder.sends, child) if parent == self.rank else (self.builder.receives, parent)
@@ -114,9 +114,9 @@ class _Spelling:
         """Terms may wait in the result itself, and in `idle` parts that a later round will write."""
         builder, call, last = self.builder, self.call, len(self.stages) - 1
         for block, part in enumerate(blocks):
-            hops = list(self._hops(block))[::-1]
+            edges = list(self._edges(block))[::-1]
             for number, total, padding in self._chunks(part):
-                for stage, same in itertools.groupby(hops, lambda hop: hop.stage):
+                for stage, same in itertools.groupby(edges, lambda edge: edge.stage):
                     when, met = last - stage + number, list(same)
                     if met[0].child == self.rank:
                         builder.sends.add(when, met[0].parent, total, padding)
@@ -129,7 +129,7 @@ class _Spelling:
                     )
                     room = [*idle, *[out] * (out.is_dense and not padding)]
                     terms = {self.rank: total}
-                    for child in sorted((hop.child for hop in met), key=self.place.__getitem__):
+                    for child in sorted((edge.child for edge in met), key=self.place.__getitem__):
                         terms[child] = room.pop() if room else builder.scratch(total.shape, self.dtype)
                         builder.receives.add(when, child, terms[child], padding)
                     in_order = tuple([terms[member] for member in sorted(terms, key=self.place.__getitem__)])

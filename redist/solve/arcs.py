@@ -14,13 +14,11 @@ from redist.cost.traffic import group_spreads
 from redist.infer import tuning
 from redist.infer.states import FILLED, REPLICATED, UNREDUCED, State, StateSpace
 from redist.ops import AllReduce, Collective, Concat, Exchange, Permute, ReduceScatter, Relocate, Split, Step
-from redist.ops.transfers import round_robin_senders
 from redist.solve.assembly import closing_steps
 from redist.solve.graph import Arc
 from redist.solve.pairwise import PairwiseEstimate
 from redist.solve.problem import SearchProblem
-from redist.solve.senders import balanced_exchange
-from redist.solve.sharing import shared_exchange
+from redist.solve.senders import Rule, choose_senders
 from redist.solve.symmetric import rule_traffic, sender_rules
 
 TARGET = "target"
@@ -90,11 +88,11 @@ class Arcs:
         arcs, tail = [], self.space.start
         for arc in path:
             head = arc.head if isinstance(arc.head, State) else self.space.goal
-            for top in self._levels_worth_sharing(tail, head, arc.seconds):
-                if step := shared_exchange(*self.space.layouts(tail, head), self.cluster, top):
-                    seconds = self.problem.seconds([step])
-                    arcs.append(Arc(tail, head, seconds, [step].copy, tie_break=tuning.TIE_SHARED_EXCHANGE))
-                    arcs += filter(None, [self.to_target(head)])
+            if levels := self._levels_worth_sharing(tail, head, arc.seconds):
+                step = choose_senders(*self.space.layouts(tail, head), self.problem, share_up_to=levels)
+                seconds = self.problem.seconds([step])
+                arcs.append(Arc(tail, head, seconds, [step].copy, tie_break=tuning.TIE_SHARED_EXCHANGE))
+                arcs += filter(None, [self.to_target(head)])
             if arc.seconds:  # start from before any split, which only throws away copies that could send
                 tail = head
         return arcs
@@ -188,27 +186,18 @@ class Arcs:
         return [Relocate(*self.space.layouts(before, after), domains=self.cluster.domains)]
 
     def _exchange(self, before: State, after: State, rule: list[int]) -> list[Step]:
+        return [Exchange(*self.space.layouts(before, after), self._digits(before, after, rule))]
+
+    def _digits(self, before: State, after: State, rule: list[int]) -> Rule:
         digits = self.space.meshes[after.side].sub_axes
-        senders = tuple([digits[leader] for leader, role in zip(rule, before.roles) if role == REPLICATED])
-        return [Exchange(*self.space.layouts(before, after), senders)]
+        return tuple([digits[leader] for leader, role in zip(rule, before.roles) if role == REPLICATED])
 
     def _best_senders(
         self, before: State, after: State, rules: list[list[int]], relocates: bool
     ) -> list[Step]:
-        """The cheapest way to choose senders, each way priced rank by rank."""
-        has_copies, domains = REPLICATED in before.roles, self.cluster.domains
-        ways: list[Step] = []
-        if relocates:
-            relocate = Relocate(*self.space.layouts(before, after), domains=domains)
-            if self.space.same_ranks and not len(relocate.pairs):
-                return self._split(before, after)
-            ways.append(relocate)
-        if "exchange" in self.ops and (has_copies or not ways):
-            old, new = self.space.layouts(before, after)
-            round_robin = Exchange(old, new, round_robin_senders(old, new) if has_copies else ())
-            if self.problem.fixed_sizes and (balanced := balanced_exchange(round_robin, domains)):
-                ways.append(balanced)
-            else:
-                ways += [step for rule in rules * has_copies for step in self._exchange(before, after, rule)]
-                ways.append(round_robin)
-        return [min(ways, key=lambda step: self.problem.seconds([step]))] if len(ways) > 1 else ways
+        digits = [self._digits(before, after, rule) for rule in rules]
+        step = choose_senders(
+            *self.space.layouts(before, after), self.problem, whole_tiles=relocates, rules=digits
+        )
+        stays = isinstance(step, Relocate) and self.space.same_ranks and not len(step.pairs)
+        return self._split(before, after) if stays else [step]

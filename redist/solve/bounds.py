@@ -82,7 +82,7 @@ class Bounds:
                 load = self.fetched[level] * (1 if disjoint >= level else 1 - 1 / holders)
             if load:
                 crossed = max(crossed, level)
-                # No arc uses links beyond `crossed`, until `sharing.py` improves the chosen plan.
+                # No arc uses links beyond `crossed`, until the chosen plan is shared among copies.
                 wire = max(wire, load / sum(self.limits.bandwidths[level : crossed + 1]))
         return crossed, wire
 

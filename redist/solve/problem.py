@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class SearchProblem:
     target: Layout
     dtype: str
     model: CostModel
-    ops: Collection[str]
+    ops: frozenset[str]
     weight: float = 1.0  # the sizes that stand in for dynamic ones are priced as this many times larger
     fixed_sizes: bool = True  # if not, steps must hold for any size, so they may not list boxes
 

@@ -44,14 +44,14 @@ class _Entry(NamedTuple):
 
 
 class Search:
-    def __init__(self, problem: SearchProblem, tile_limit: float) -> None:
+    def __init__(self, problem: SearchProblem, tile_limit: float, to_beat: float = math.inf) -> None:
         self.problem, self.tile_limit = problem, tile_limit
         self.space = StateSpace(problem.source, problem.target, problem.cluster.domains)
         self.arcs = Arcs(self.space, problem)
         self.bounds = Bounds(self.space, problem)
         self.graph = Graph(self.space.start, TARGET)
         self.path: list[Arc] | None = None
-        self.bound = self.refused = math.inf
+        self.bound, self.refused = to_beat, math.inf
 
         devices = max(problem.source.mesh.size, problem.target.mesh.size)
         self.cost_function = problem.model is not problem.cluster
@@ -61,7 +61,9 @@ class Search:
         self.uses_symmetry = not (self.exhaustive or self.cost_function or problem.one_dimension)
         tables = devices // tuning.DEVICES_PER_WORK + _intervals(self.space) // tuning.INTERVALS_PER_WORK
         self.work, self.pricing_work = 0, tuning.PRICING_WORK + tables
-        times = tuning.WORK_WHEN_EXHAUSTIVE if self.exhaustive else tuning.WORK_WITHOUT_EXCHANGE
+        times: float = tuning.WORK_WHEN_EXHAUSTIVE if self.exhaustive else tuning.WORK_WITHOUT_EXCHANGE
+        if to_beat < math.inf and not self.exhaustive and self.bounds.exact:
+            times = tuning.WORK_TO_BEAT_A_PLAN
         self.work_limit = tuning.WORK_LIMIT * (1 if exchanges else times)
 
         self.least_step = 0.0 if self.cost_function else min(problem.cluster.limits.latencies)
@@ -93,7 +95,7 @@ class Search:
             return SearchResult(None, complete, self.refused)
         if shared := [] if self.cost_function else self.arcs.shared_among_copies(self.path):
             self.graph.add(*shared)
-            self._solve(self.bound)
+            self._solve(sum(arc.seconds for arc in self.path))
         steps = [step for arc in self.path for step in arc.build()]
         steps = assembled_steps(self.problem.source, self.problem.target, steps)
         return SearchResult(steps, complete, self.refused)
@@ -109,8 +111,9 @@ class Search:
             else:
                 seconds = self.problem.seconds(steps)
                 tie_break = tuning.TIE_STEP * len(steps) + 1  # the search's own path of as many steps wins
-                self.graph.add(Arc(self.space.start, TARGET, seconds, steps.copy, tie_break=tie_break))
-                self._solve(seconds)
+                self.graph.add(arc := Arc(self.space.start, TARGET, seconds, steps.copy, tie_break=tie_break))
+                if self.path is None or seconds * _SLACK < sum(way.seconds for way in self.path):
+                    self.path, self.bound = [arc], min(self.bound, seconds)
 
     def _expand(self, state: State, spent: float) -> None:
         proposals = Proposals(self.space, state).states(self.problem.ops)
@@ -189,8 +192,8 @@ class Search:
                 break
             for arc in path:
                 self._price(arc)
-            scale = min(self.bound, sum(arc.seconds for arc in path))
-        self.path, self.bound = path, sum(arc.seconds for arc in path)
+            scale = min(sum(arc.seconds for arc in way) for way in (path, self.path or path))
+        self.path, self.bound = path, min(self.bound, sum(arc.seconds for arc in path))
 
 
 def _units_per_second(problem: SearchProblem) -> float:

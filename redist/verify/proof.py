@@ -65,6 +65,14 @@ def verify_steps(
             _check_same_buffers(last, target)
 
 
+def is_right(step: Step) -> bool:
+    try:
+        _check_step(step)
+    except WrongPlanError:
+        return False
+    return True
+
+
 @contextmanager
 def _at(step: int | None, place: str) -> Iterator[None]:
     try:
@@ -118,7 +126,7 @@ def _check_step(step: Step) -> None:
 
 @singledispatch
 def _check(step: Step) -> None:
-    raise NotImplementedError(step.op)
+    raise NotImplementedError(f"no check is registered for the operator {step.op}")
 
 
 @_check.register
