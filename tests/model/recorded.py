@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 ENGINES = Path(__file__).parent / "engines"
+MEGATRON_JOBS = Path(__file__).parent / "megatron_jobs"
 CASES = sorted(path.name for path in ENGINES.iterdir() if path.is_dir())
 
 
@@ -23,8 +24,8 @@ def values(name, shape, seed, dtype):
 
 
 class Case:
-    def __init__(self, name):
-        self.folder, self.framework = ENGINES / name, "megatron" if "megatron" in name else "vllm"
+    def __init__(self, name, folder=ENGINES):
+        self.folder, self.framework = folder / name, "megatron" if "megatron" in name else "vllm"
         self.config, about = (
             json.loads((self.folder / f"{n}.json").read_text()) for n in ("config", "source")
         )
@@ -35,7 +36,10 @@ class Case:
         return load_file(self.folder / f"rank-{rank}.safetensors")
 
     def names(self, kind):
-        with safe_open(self.folder / "rank-0.safetensors", "pt") as file:
+        return self.noted(kind, 0)
+
+    def noted(self, kind, rank):
+        with safe_open(self.folder / f"rank-{rank}.safetensors", "pt") as file:
             return json.loads(file.metadata()[kind])
 
 

@@ -15,7 +15,7 @@ from redist.model.mapping import resolve
 from redist.model.pieces import Tensor
 from redist.model.recipes import Party, Place, assembled, rank_files, recipe_model
 from redist.model.sides import Held
-from tests.model.recorded import CASES, Case, bits, megatron_rank, stacked_experts
+from tests.model.recorded import CASES, MEGATRON_JOBS, Case, bits, megatron_rank, stacked_experts
 from tests.model.test_mappings import as_numpy, quantised
 
 
@@ -111,6 +111,14 @@ def test_the_config_alone_gives_the_recorded_names_and_shapes(name):
     assert {name: shape for name, (shape, _) in saved.targets.items()} == {
         n: t.shape for n, t in case.whole.items()
     }
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in MEGATRON_JOBS.iterdir() if path.is_dir()))
+def test_real_megatrons_stages_and_experts_go_both_ways(name):
+    case = Case(name, MEGATRON_JOBS)
+    job = [local(case.rank(r), **case.noted("place", r)) for r in range(len([*case.folder.glob("rank-*")]))]
+    assert_synced(recipe("megatron", case.config), fsdp(case.whole), job)
+    assert_synced(recipe("hf", case.config, source="megatron"), job, fsdp(case.whole))
 
 
 def megatron_job(case, tp, ep, etp, **more):
