@@ -86,7 +86,8 @@ class Schedule:
             pair, nbytes = summed(routes.sender[rows] << RANK_BITS | routes.receiver[rows], self.nbytes[rows])
             links.append((*np.divmod(pair, 2**RANK_BITS), nbytes))
         root_peers, later_peers = (
-            pair_traffic(*stacked(some, 3), self.cluster.domains).peers for some in (links[:1], links[1:])
+            pair_traffic(sender, receiver, nbytes, self.cluster.domains).peers
+            for sender, receiver, nbytes in (stacked(links[:1], 3), stacked(links[1:], 3))
         )
         for chunks in [least, *(more for more in _PIPELINE_CHUNKS if deepest and more > least)]:
             if chunks > self.most_chunks:

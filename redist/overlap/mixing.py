@@ -11,6 +11,8 @@ import numpy as np
 from redist.overlap.routes import Cell, Network, Route
 from redist.solve.linear import LinearProgram
 
+Row = tuple[str, int, int]  # what is bounded, in which round, and the number of the link, rank or cell
+
 
 class Share(NamedTuple):
     route: Route
@@ -52,7 +54,7 @@ def _solved(
     """Time counts in units of `floor`, so that the solver's numbers are near 1."""
     program, links, seconds = LinearProgram(), network.links.tolist(), (network.seconds / floor).tolist()
     for route, start in options:
-        share, column = cells[route.cell].share, defaultdict[object, float](float)
+        share, column = cells[route.cell].share, defaultdict[Row, float](float)
         for stage, sender, receiver, _, is_kept in route.hops:
             when = (start + stage) * staged
             for side in links:
@@ -62,15 +64,14 @@ def _solved(
                 column["room", when, receiver] += share * (1 + 2 * is_kept) / room
                 column["room", when + 1, receiver] += share * is_kept / room
         # Of equally quick mixes, the one that sends least is best.
-        sent = sum(time for (kind, *_), time in column.items() if kind == "link")  # type: ignore[misc]
-        program.add_variable(column | {("cell", route.cell): 1.0}, cost=0.02 * sent / network.size)
-    busiest = defaultdict[int, dict[object, float]](dict)
+        sent = sum(time for (kind, *_), time in column.items() if kind == "link")
+        program.add_variable(column | {("cell", 0, route.cell): 1.0}, cost=0.02 * sent / network.size)
+    links_by_round = defaultdict[int, dict[Row, float]](dict)
     for row in program.rows:
-        kind, *key = row  # type: ignore[misc]
-        if kind == "link":
-            busiest[key[0]][row] = -1.0
-    for column_ in busiest.values():
-        program.add_variable(column_, cost=1.0)
+        if row[0] == "link":
+            links_by_round[row[1]][row] = -1.0
+    for busiest in links_by_round.values():
+        program.add_variable(busiest, cost=1.0)
     bounds = {"cell": (1.0, 1.0), "link": (-np.inf, 0.0), "room": (-np.inf, 1.0)}
     served = {route.cell for route, _ in options}
     fractions = program.minimise(lambda row: bounds[row[0]]) if len(served) == len(cells) else None

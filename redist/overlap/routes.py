@@ -58,7 +58,7 @@ def candidate_routes(cells: Sequence[Cell], network: Network, floor: float) -> l
     """`floor` is about the least time for a byte of all the cells together."""
     ends = sum(len(cell.holders) + len(cell.wanters) for cell in cells)
     passes = int(np.clip(tuning.ROUTE_WORK // ends, *tuning.ROUTE_PASSES))
-    load, found = np.zeros(network.count), {}
+    load, found = np.zeros(network.count), dict[Route, None]()
     for number, reluctance in zip(range(passes), itertools.cycle(tuning.HOP_RELUCTANCES)):
         for at, cell in enumerate(cells):
             prices = np.exp(tuning.PRICE_RISE * passes * (load - load.max()) / floor)

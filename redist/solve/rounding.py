@@ -141,7 +141,7 @@ def _shrunk(layout: Layout, problem: SearchProblem, even: SearchProblem, whose: 
 def _segments(blocks: Blocks) -> int:
     """A new segment begins wherever, along the dimension, the block's number falls."""
     owners = np.argsort(blocks.start, axis=None) // blocks.start.shape[1]
-    return 1 + np.count_nonzero(np.diff(owners) < 0)
+    return 1 + int(np.count_nonzero(np.diff(owners) < 0))
 
 
 def _cut(start: np.ndarray, stop: np.ndarray) -> Cut:

@@ -77,7 +77,7 @@ def staged_plans(problem: SearchProblem) -> Iterator[list[Step]]:
         mesh = Mesh({"copies": old.copies} | {name: sizes[name] for name in order}, ranks)
         return unchecked_layout(mesh, source.shape, tuple(tensor_map), (), cuts=tuple(cuts))
 
-    plans = {}
+    plans: dict[tuple[Layout, ...], None] = {}
     for ends_near in {False, is_square}:
         stages = _quickest_stages(problem, rows.count, ends_near)
         for points in (
