@@ -54,8 +54,8 @@ class Moves:
         """The time of each kind of operator, less any `start_up`. Empty if nothing is sent."""
         raise NotImplementedError
 
-    def start_up(self, axes: Axes) -> float:
-        """What the reductions along `axes` that are joined into one collective pay only once."""
+    def start_up(self, source: Sharding, nbytes: int) -> float:
+        """What reductions pay only once when arrays of `nbytes` in all are joined in one collective."""
         return 0.0
 
     def settle(self, moves: Iterable[Move]) -> bool:
@@ -136,14 +136,24 @@ class DirectMoves(Moves):
                 continue
             if op in ("all_reduce", "reduce_scatter"):
                 whole = self._collective(op, axes, nbytes * move.joined)
-                seconds = max(0.0, whole - self._collective(op, axes, 1)) / move.joined
+                seconds = max(0.0, whole - self._paid_once(op, axes, nbytes * move.joined)) / move.joined
             else:
                 seconds = self._collective(op, axes, nbytes)
             times[op] = times.get(op, 0.0) + seconds
         return times
 
-    def start_up(self, axes: Axes) -> float:
-        return self._collective("all_reduce", axes, 1)
+    def start_up(self, source: Sharding, nbytes: int) -> float:
+        return self._paid_once("all_reduce", source.unreduced, nbytes / self.parts(source.dims))
+
+    def _paid_once(self, op: str, axes: Axes, nbytes: float) -> float:
+        """The start-up of the protocol for `nbytes`, so that joining only some of them is not underrated.
+
+        Where reduce-scatters mix with all-reduces, only the start-up of the smallest message is common.
+        """
+        if self._scatters:
+            return self._collective(op, axes, 1)
+        seconds, more = (self._collective(op, axes, max(nbytes, 1) * share) for share in (1, 1.001))
+        return round(seconds - (more - seconds) * 1000, 10)
 
     def _collective_seconds(self, op: str, axes: Axes, nbytes: float) -> float:
         [mesh] = self.meshes

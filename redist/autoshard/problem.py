@@ -57,9 +57,12 @@ class Problem(NamedTuple):
         for move, runs in self.all_moves(picks):
             for kind, seconds in self.moves.seconds(move).items():
                 times[kind] += runs * seconds
-        for views, runs in self.terms.waves.items():
-            for axes in sorted({view.under(picks[view.decision]).unreduced for view in views} - {()}):
-                times["all_reduce"] += runs * self.moves.start_up(axes)
+        for (views, nbytes), runs in self.terms.waves.items():
+            sources = [view.under(picks[view.decision]) for view in views]
+            for _, seconds in sorted(
+                {(s.unreduced, self.moves.start_up(s, nbytes)) for s in sources if s.unreduced}
+            ):
+                times["all_reduce"] += runs * seconds
         return dict(times)
 
     def memory(self, picks: Picks) -> Memory:

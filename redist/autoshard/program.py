@@ -50,8 +50,8 @@ class Program:
                 self.seconds[flag] += runs * problem.work_seconds(work, strategy)
         for flow, runs in problem.terms.flows.items():
             self._add_flow(flow, runs)
-        for views, runs in problem.terms.waves.items():
-            self._add_wave(views, runs)
+        for (views, nbytes), runs in problem.terms.waves.items():
+            self._add_wave(views, nbytes, runs)
 
     def memory(self, time: int, weight: float) -> Sum:
         """The bytes that are live at a time, with the temporaries counted `weight` times."""
@@ -133,15 +133,14 @@ class Program:
                 for flag in self._largest([dict.fromkeys(flags, 1.0) for flags in users.values()]):
                     copies[flag] += nbytes
 
-    def _add_wave(self, views: Iterable[View], runs: int) -> None:
-        wanted = defaultdict(list)
+    def _add_wave(self, views: Iterable[View], nbytes: int, runs: int) -> None:
+        wanted: dict[tuple[Axes, float], dict[View, Sum]] = defaultdict(dict)
         for view in views:
-            by_axes: dict[Axes, Flags] = defaultdict(list)
-            for sharding, flags in self._shardings(view).items():
-                by_axes[sharding.unreduced] += flags
-            for axes, flags in by_axes.items():
-                wanted[axes].append(flags)
-        for axes, conditions in wanted.items():
-            if axes:
-                start_up = self.problem.moves.start_up(axes)
-                self._charge(self._largest([dict.fromkeys(flags, start_up) for flags in conditions]), runs)
+            for source, flags in self._shardings(view).items():
+                if source.unreduced:
+                    start_up = self.problem.moves.start_up(source, nbytes)
+                    wanted[source.unreduced, start_up].setdefault(view, {}).update(
+                        dict.fromkeys(flags, start_up)
+                    )
+        for members in wanted.values():
+            self._charge(self._largest([*members.values()]), runs)

@@ -64,7 +64,7 @@ class Terms:
         self._schedule = schedule = Schedule(graph, breadth_first)
         self.work: dict[Work, float] = defaultdict(float)
         self.flows: Counter[Flow] = Counter()
-        self.waves: Counter[tuple[View, ...]] = Counter()
+        self.waves: Counter[tuple[tuple[View, ...], int]] = Counter()  # the reductions, and all their bytes
         self._lives: list[tuple[int, int, int]] = []  # a buffer's number, and its first and last time
         self._numbers: dict[Buffer, int] = {}
 
@@ -73,8 +73,10 @@ class Terms:
             waves[wave] += [value for value in operation.results if value.uses]
         joined: dict[Value, tuple[float, int]] = {}
         for values in filter(None, waves.values()):
-            self.waves[tuple(dict.fromkeys(map(decisions.given, values)))] += values[0].producer.loop.runs
             total = sum(value.array.nbytes for value in values)
+            self.waves[tuple(dict.fromkeys(map(decisions.given, values))), total] += values[
+                0
+            ].producer.loop.runs
             last = max(schedule.time[value.producer] for value in values)
             joined |= {value: (total / max(value.array.nbytes, 1), last) for value in values}
         for operation in graph.operations:

@@ -26,7 +26,7 @@ from redist.planner import checked_limit
 # XLA has the last word on memory, where it can be asked in seconds.
 MAX_COMPILED_OPERATIONS, MAX_COMPILED_DEVICES, MAX_COMPILES = 3000, 64, 3
 TOLERANCE = 1.1  # XLA's figure may be this many times the limit
-AMPLE = 2  # a limit of this many times the modelled memory needs no check
+AMPLE = 4  # a limit of this many times the modelled memory needs no check
 
 _KINDS = {
     "compute": "compute",

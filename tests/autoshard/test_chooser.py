@@ -109,5 +109,18 @@ def test_a_direct_move_costs_what_the_planner_finds(source, target):
     layouts = [redist.Layout.parse(text, mesh=mesh, shape=shape) for text in (source, target)]
     moves = DirectMoves(mesh, H100, scatters=True)
     move = Move(Array(shape, "bfloat16"), *(Sharding(end.tensor_map, end.unreduced) for end in layouts))
-    seconds = sum(moves.seconds(move).values()) + (moves.start_up(("y",)) if layouts[0].unreduced else 0)
+    seconds = sum(moves.seconds(move).values()) + (
+        moves.start_up(move.source, move.array.nbytes) if layouts[0].unreduced else 0
+    )
     assert seconds == pytest.approx(redist.plan(*layouts, ops="portable").cost.seconds, rel=0.07)
+
+
+def test_joining_only_some_reductions_costs_what_their_collective_does():
+    moves, source = DirectMoves(redist.Mesh({"x": 8}), H100, scatters=False), Sharding(((),), ("x",))
+    array = Array((2**22,), "float32")
+
+    def seconds(joined):
+        move = Move(array, source, Sharding(((),)), joined)
+        return moves.start_up(source, array.nbytes * joined) + sum(moves.seconds(move).values())
+
+    assert seconds(4) == pytest.approx(seconds(1), rel=1e-4)
