@@ -19,6 +19,7 @@ from redist.program.parts import row_major, run_boxes
 MAX_TENSORS = 2**20
 MAX_SHARDS = 2**24
 MAX_NAME_LENGTH = 1024
+MAX_CUT_DIMENSIONS = 8  # the proof that shards cover a tensor visits all their corners
 
 Sizes = tuple[int, ...]
 
@@ -89,6 +90,8 @@ def _check_shard(name: str, tensor: Tensor, shard: Shard) -> None:
             f"{name}: a shard of shape {list(shard.shape)} at {list(shard.start)} "
             f"does not fit in {list(tensor.shape)}"
         )
+    if len(shard.shape) > MAX_CUT_DIMENSIONS and shard.shape != tensor.shape:
+        raise RedistError(f"{name}: the limit for a tensor in shards is {MAX_CUT_DIMENSIONS} dimensions")
     if (shard.offset + span(shard.shape, shard.strides)) * ITEMSIZE[tensor.dtype] > shard.extent.nbytes:
         raise RedistError(f"{name}: a shard of shape {list(shard.shape)} needs more bytes than are stored")
 

@@ -138,6 +138,10 @@ def test_a_shape_that_the_files_cannot_fill_is_refused_at_once(tmp_path):
     entry = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
     path = safetensors_with({"__metadata__": {"DCP_SHARDING_INFO": places}, "w": entry}, tmp_path, bytes(8))
     assert "no shard holds" in refusal(path, tmp_path)
+    places = json.dumps({"w": {"saved_offsets": [1] * 40}})
+    entry["shape"] = [1] * 39 + [2]
+    safetensors_with({"__metadata__": {"DCP_SHARDING_INFO": places}, "w": entry}, tmp_path, bytes(8))
+    assert "8 dimensions" in refusal(path, tmp_path)
     torch.save({"w": torch.ones(1).expand(2**20, 2**20)}, tmp_path / "model.pt")
     assert "stored in only 4 bytes" in refusal(tmp_path / "model.pt", tmp_path)
 

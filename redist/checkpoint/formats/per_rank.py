@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from redist.checkpoint.torch_save import Archive, View, flat_name, is_tensor, le
 from redist.errors import RedistError, located
 from redist.layout.strides import Stride, held_runs
 
-MAX_SPLIT_FACTOR = 2**12
+MAX_SPLIT_FACTOR = 2**14
 _WHAT = "a state dict from torch.save"
 _NAME = re.compile(r"(model|optim|extra_state)_world_size_(\d{1,7})_rank_(\d{1,7})\.pt")
 # Ranks may differ in their random states and data loaders, but not in these.
@@ -172,6 +173,8 @@ def _local(archive: Archive, value: Any) -> _Local:
     spec, shape = state["_spec"].state, sizes(value.args[2][2])
     view, mesh = archive.view(state["_local_tensor"]), spec["mesh"].state
     cutters = tuple(_cutters(spec, len(shape)))
+    if not 1 <= math.prod(cutter.factor for cutter in cutters) <= MAX_SPLIT_FACTOR:
+        raise RedistError(f"the product of its split factors is not between 1 and {MAX_SPLIT_FACTOR:,}")
     return _Local(view, shape, cutters, sizes(mesh["_coordinate_on_dim"]), mesh.get("_rank"))
 
 
@@ -184,8 +187,6 @@ def _cutters(spec: Mapping[str, Any], dimensions: int) -> Iterator[_Cutter]:
     ):
         if is_record(placement, "Shard", "_StridedShard"):
             (factor,) = sizes([placement.state.get("split_factor", 1)])
-            if not 1 <= factor <= MAX_SPLIT_FACTOR:
-                raise RedistError(f"its split_factor is not between 1 and {MAX_SPLIT_FACTOR}")
             yield _Cutter(range(dimensions)[placement.state["dim"]], axis, factor)
         elif not is_record(placement, "Replicate"):
             raise RedistError("it has a pending reduction; make it Replicate() or Shard() before saving")
