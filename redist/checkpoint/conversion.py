@@ -42,7 +42,7 @@ def convert(
     """Write the checkpoint `source` as the new folder `output`. The arguments are those of `redist convert`.
 
     A refusal raises RedistError and leaves nothing. After an OSError, such as a full disk, or a kill, the
-    same call resumes. `progress(done, total)` is called with counts of bytes.
+    same call resumes. `progress(done, total)` is called with counts of bytes, checked or written.
     """
     options = Options(
         to, dtype, only, rules, recipe, tp, expert_parallel, config, source_strategy, target_strategy

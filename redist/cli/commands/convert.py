@@ -70,7 +70,7 @@ def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
         return
     from tqdm import tqdm
 
-    with tqdm(unit="B", unit_scale=True, unit_divisor=1024, leave=False) as bar:
+    with tqdm(total=1, bar_format="{l_bar}{bar}| {elapsed}, {remaining} left", leave=False) as bar:
 
         def show(done: int, total: int) -> None:
             bar.total = total
