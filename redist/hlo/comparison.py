@@ -33,7 +33,7 @@ class Comparison:
     def changes(self) -> list[Change]:
         """The largest first. A line that only has a new number or folder is no change."""
         reports = self.old, self.new
-        has_lines = all(any(entry.source for entry in report.collectives) for report in reports)
+        has_lines = all(any(entry.source for entry in r.collectives) for r in reports if r.collectives)
         old, new = (grouped(report, place_of if has_lines else kind_of) for report in reports)
         for place in old.keys() & new.keys():
             if _content(place, old[place]) == _content(place, new[place]):

@@ -27,7 +27,13 @@ def as_program(given: Any) -> Program:
         return Program(as_module(given))
     jax = sys.modules.get("jax")
     if jax and isinstance(given, jax.stages.Lowered):
-        return as_program(given.compile())._replace(original=parse(given.as_text("hlo", debug_info=True)))
+        try:
+            compiled = given.compile()
+        except RuntimeError as error:
+            raise RedistError(
+                f"JAX cannot compile this step here ({error}); lower it on real or fake CPU devices"
+            ) from error
+        return as_program(compiled)._replace(original=parse(given.as_text("hlo", debug_info=True)))
     if not (jax and isinstance(given, jax.stages.Compiled)):
         raise RedistError(
             f"expected HLO text, or what jax.jit(f).lower(*args) or its compile() returns, not {shown(given)}"

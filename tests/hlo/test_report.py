@@ -1,8 +1,9 @@
 import json
 
+import jax
 import pytest
 
-from redist import hlo
+from redist import RedistError, hlo
 from redist.cli import main
 from tests.hlo import xla
 from tests.hlo.test_audit import FOURS, QUARTERS
@@ -76,6 +77,18 @@ def test_against_falls_back_on_kinds_if_either_has_no_lines(run):
     assert [line.split("  ")[-1] for line in printed.splitlines()[3:]] == [
         "all-gather f32[256,4096] on 2 x {0,1,2,3}"
     ]
+
+
+def test_against_keeps_the_lines_if_one_side_has_no_collectives(run):
+    some, none = module_text([(7, 1024)]), module_text([])
+    assert "model.py:7" in run(some, against=none)[1] and "model.py:7" in run(none, against=some)[1]
+
+
+def test_a_step_on_an_abstract_mesh_is_refused_with_the_fix():
+    rows = jax.NamedSharding(jax.sharding.AbstractMesh((8,), ("x",)), jax.P("x"))
+    traced = jax.jit(jax.numpy.tanh).trace(jax.ShapeDtypeStruct((8, 8), "float32", sharding=rows))
+    with pytest.raises(RedistError, match="fake CPU devices"):
+        hlo.audit(traced.lower(lowering_platforms=("tpu",)))
 
 
 def test_a_rise_past_the_limit_ends_with_status_1(run):
