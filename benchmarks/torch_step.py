@@ -44,6 +44,8 @@ def medians(jobs, repeats, calls=1):
     for repeat in range(1 + repeats):
         for number, (context, job) in list(enumerate(jobs))[:: (-1) ** repeat]:
             with context():
+                if calls > 1:
+                    job()  # a block is entered once for many calls, so its first is not typical
                 dist.barrier()
                 start = time.perf_counter()
                 for _ in range(calls):
@@ -71,7 +73,7 @@ def small(args):
             redist.torch.redistribute(tensor, mesh, [new])
 
         jobs = [plain(theirs), (redist.torch.enabled, theirs), plain(ours)]
-        base, *others = medians(jobs, args.repeats or 101, calls=20)
+        base, *others = medians(jobs, args.repeats or 201, calls=4)
         yield f"{old} -> {new}", seconds_text(base), *(f"{other / base:.2f}" for other in others)
 
 

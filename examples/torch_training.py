@@ -84,7 +84,8 @@ class Transformer(nn.Module):
 
     def forward(self, words):
         first, *others = self.blocks
-        x = first(self.embedding(words))
+        # torch 2.13 loses the gradient of a collective's result that enters a graph before it was waited for.
+        x = first(self.embedding(words).clone())
         for block in others:
             x = block(self.between_blocks(x))
         return self.head(self.norm(x)).log_softmax(-1)
@@ -111,8 +112,8 @@ def parallel_model(mesh, mixup, backend):
     }
     parallelize_module(model, mesh["tp"], styles)
     if backend:  # block by block, since FSDP2's hooks run between graphs
-        for number, block in enumerate(model.blocks):
-            model.blocks[number] = torch.compile(block, backend=backend, fullgraph=True)
+        for block in model.blocks:
+            block.layers = torch.compile(block.layers, backend=backend, fullgraph=True)
         model.between_blocks = torch.compile(model.between_blocks, backend=backend, fullgraph=True)
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh["dp"])

@@ -20,6 +20,7 @@ from redist.layout import Mesh
 from redist.plans import Plan
 from redist.torch.groups import backends
 from redist.torch.internals import (
+    KNOWS_STRIDES,
     StridedShard,
     Transform,
     ordered_placements,
@@ -88,7 +89,8 @@ def _means_the_same(move: Move, shape: Shape) -> bool:
     ):
         return False
     return all(
-        shape[placement.dim] % math.lcm(_parts(end, placement.dim), size * placement.split_factor) == 0
+        KNOWS_STRIDES
+        and shape[placement.dim] % math.lcm(_parts(end, placement.dim), size * placement.split_factor) == 0
         for end in (move.source, move.target)
         for size, placement in zip(end.mesh.sizes, end.placements)
         if isinstance(placement, StridedShard)

@@ -10,10 +10,20 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from redist.errors import RedistError, shown
-from redist.torch.internals import DTensorSpec, TensorMeta, local_of, real_mesh, spec_of, stride_note
+from redist.torch.internals import (
+    KEEPS_PARTIAL,
+    KNOWS_STRIDES,
+    DTensorSpec,
+    TensorMeta,
+    as_constant,
+    constants,
+    local_of,
+    real_mesh,
+    spec_of,
+    stride_note,
+)
 from redist.torch.layouts import checked_placements, is_convertible, mesh_of, spelling_of
 from redist.torch.moves import End, Move, Options, checked_options, moved
-from redist.torch.operators import as_constant, constant
 
 _their_redistribute = DTensor.redistribute  # a user may put ours in its place
 
@@ -72,7 +82,7 @@ def redistribute(
 @torch.compiler.allow_in_graph
 def _redistribute_in_graph(dtensor: DTensor, like: DTensor, *settings: Any, **options: Any) -> DTensor:
     if isinstance(options["cluster"], int):
-        options["cluster"] = constant(options["cluster"])
+        options["cluster"] = constants[options["cluster"]]
     return _redistribute(dtensor, spec_of(like).mesh, like.placements, *settings, options)
 
 
@@ -162,8 +172,10 @@ def _place_of(dtensor: DTensor) -> _Place:
 
 
 def _alike(first: _Place, second: _Place) -> bool:
-    return first.placements == second.placements and (
-        real_mesh(first.device_mesh) == real_mesh(second.device_mesh)
+    return (
+        first.placements == second.placements
+        and (KNOWS_STRIDES or [*map(type, first.placements)] == [*map(type, second.placements)])
+        and real_mesh(first.device_mesh) == real_mesh(second.device_mesh)
     )
 
 
@@ -174,4 +186,7 @@ def _without_foreign_partials(dtensor: DTensor, target: _Place) -> DTensor:
         return dtensor
     mixed = Partial("avg") if kinds == {"sum", "avg"} else None
     finished = tuple(p if is_convertible(p) and p != mixed else Replicate() for p in dtensor.placements)
-    return dtensor if finished == dtensor.placements else _their_redistribute(dtensor, placements=finished)
+    if finished == dtensor.placements:
+        return dtensor
+    finished = tuple(p if KEEPS_PARTIAL or not p.is_partial() else Replicate() for p in finished)
+    return _their_redistribute(dtensor, placements=finished)

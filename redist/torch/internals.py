@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Placement, Shard
 
 from redist.errors import RedistError
 
@@ -39,6 +39,9 @@ DTensorSpec = private("distributed.tensor._dtensor_spec.DTensorSpec")
 TensorMeta = private("distributed.tensor._dtensor_spec.TensorMeta")
 STAND_INS = (private("_subclasses.FakeTensor"), private("_subclasses.functional_tensor.FunctionalTensor"))
 compile_context = private("_guards.CompileContext.try_get")  # None unless a compilation is under way
+# torch 2.9 takes a strided shard for a plain one, and redistributes to no Partial, even one that is there.
+KNOWS_STRIDES = not StridedShard(0, split_factor=2) == Shard(0)  # noqa: SIM201
+KEEPS_PARTIAL = torch.__version__ >= "2.13"  # the first version in which it was seen
 is_tracing = private("distributed._functional_collectives._are_we_tracing")
 wait_tensor = private("distributed._functional_collectives.wait_tensor")
 new_wrapper_tensor = private("Tensor._make_wrapper_subclass")
@@ -48,6 +51,8 @@ tree_map_only = private("utils._pytree.tree_map_only")
 group_named = private("distributed.distributed_c10d._resolve_process_group")
 _mode_count = private("_C._len_torch_dispatch_stack")
 _is_profiling = private("_C._autograd._profiler_enabled")
+_while_tracing = private("_dynamo.comptime.comptime")
+constants: dict[int, Any] = {}  # by `as_constant`'s numbers
 _PLANNER = "distributed.tensor._redistribute"
 _STRIDES_AS_ORDER = "use_strided_shard_as_shard_order"  # a field of the spec in later versions
 
@@ -147,6 +152,18 @@ def _lower_as_collective(operator: Any) -> None:
     register(lambda *arguments: boxed(create(operator, *arguments)))
 
 
+def as_constant(value: Any) -> int:
+    """While Dynamo traces: a number for any object, fit for a graph. Another object traces again."""
+    _while_tracing(_keep_value)
+    return id(value)
+
+
+def _keep_value(context: Any) -> None:
+    variable = context.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    value = variable.fn if hasattr(variable, "fn") else variable.value
+    constants[id(value)] = value
+
+
 @cache
 def recompile_on_change(state: Callable[[], object]) -> None:
     """From now on, compiled code runs only while `state()` is what it was when the code was compiled."""
@@ -159,9 +176,12 @@ def recompile_on_change(state: Callable[[], object]) -> None:
         then = state()
 
         def redist_state(builder: Any, guard: Any) -> None:
-            stack = [guard.user_stack] if torch.__version__ >= "2.11" else []
             text = ["redist.torch.enabled() is as it was"]
-            builder.guard_manager.root.add_lambda_guard(lambda _: state() == then, text, *stack)
+            add = partial(builder.guard_manager.root.add_lambda_guard, lambda _: state() == then, text)
+            try:
+                add(guard.user_stack)
+            except TypeError:  # older versions take no stack
+                add()
 
         graph.guards.add(source().make_guard(redist_state))
 
@@ -186,6 +206,11 @@ def backward_entry() -> Any:
 
 
 # Process groups
+
+
+_RENAMED = hasattr(dist, "all_gather_single")  # the older names warn where the newer exist
+ALL_GATHER = "all_gather_single" if _RENAMED else "all_gather_into_tensor"
+REDUCE_SCATTER = "reduce_scatter_single" if _RENAMED else "reduce_scatter_tensor"
 
 
 def group_backends(group: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from redist.program import CollectiveCall, Part
 from redist.torch.buffers import Buffers
 from redist.torch.groups import Channel, own_group
+from redist.torch.internals import ALL_GATHER, REDUCE_SCATTER
 
 BACKENDS = {"nccl"}
 _OPS = {"sum": "SUM", "prod": "PRODUCT", "max": "MAX", "min": "MIN"}
@@ -41,9 +42,9 @@ def run_call(call: CollectiveCall, buffers: Buffers, channel: Channel) -> None:
     for part, row in () if in_place else zip(sends, given.zero_()):
         row[: part.elements].view(part.shape).copy_(buffers.values(part))
     if call.reduce:
-        dist.reduce_scatter_single(result.view(-1).view(dtype), given.view(-1).view(dtype), op, group)
+        getattr(dist, REDUCE_SCATTER)(result.view(-1).view(dtype), given.view(-1).view(dtype), op, group)
     elif call.padded:
-        dist.all_gather_single(result.view(-1).view(torch.uint8), given.view(-1).view(torch.uint8), group)
+        getattr(dist, ALL_GATHER)(result.view(-1).view(torch.uint8), given.view(-1).view(torch.uint8), group)
     for part, row in () if lands_in_place else zip(receives, result):
         buffers.write(part, row[: part.elements].view(part.shape), dtype)
 

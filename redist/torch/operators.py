@@ -19,7 +19,6 @@ from redist.torch.internals import declare_collective, is_tracing, wait_tensor
 Kernel = Callable[[torch.Tensor, tuple[int, ...], bool], torch.Tensor | None]
 
 _kernels: dict[str, Kernel] = {}
-_constants: dict[int, Any] = {}
 
 
 def as_operator(
@@ -69,18 +68,3 @@ for _name in ("redist::redistribute", "redist::local"):
     )
     torch.library.impl(_name, "default", torch.compiler.disable(_real))
     torch.library.register_fake(_name, _fake)
-
-
-def as_constant(value: Any) -> int:
-    """A number for any object, which can go into a graph. Another object makes the compiler trace again."""
-    return _numbered(id(value), value)
-
-
-@torch.compiler.assume_constant_result
-def _numbered(number: int, value: Any) -> int:
-    _constants[number] = value
-    return number
-
-
-def constant(number: int) -> Any:
-    return _constants[number]

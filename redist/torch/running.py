@@ -20,8 +20,8 @@ from redist.torch.agreement import check_agreement
 from redist.torch.buffers import Buffers, unwrapped, wrapper_refusal
 from redist.torch.executor import Executor
 from redist.torch.groups import Channel, Ranks, backends, channel_for, place_in, tag_of
-from redist.torch.internals import group_named, is_watched, without_modes
-from redist.torch.operators import as_constant, as_operator, constant
+from redist.torch.internals import as_constant, constants, group_named, is_watched, without_modes
+from redist.torch.operators import as_operator
 
 
 class _Step(NamedTuple):
@@ -57,7 +57,7 @@ def run(
 
 @torch.compiler.allow_in_graph
 def _run_in_graph(shard: torch.Tensor | None, plan: int, check: bool, group: str | None) -> Any:
-    return _run(constant(plan), shard, check, group and group_named(group))
+    return _run(constants[plan], shard, check, group and group_named(group))
 
 
 @torch.compiler.disable

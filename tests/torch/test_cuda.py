@@ -41,7 +41,9 @@ def dtensors_on_the_gpu():
         assert redistribute(tensor, mesh, target, check=True).to_local().is_cuda
         if dist.get_backend() == "nccl":  # gloo lacks collectives that DTensor uses on a GPU
             assert_like_dtensor(tensor, target, spread(whole, mesh, target))
-    assert torch.equal(redistribute(spread(whole, mesh, [S1, S0]), mesh, [R, R]).to_local(), whole)
+    for async_op in (False, True):
+        gathered = redistribute(spread(whole, mesh, [S1, S0]), mesh, [R, R], async_op=async_op)
+        assert torch.equal(gathered.to_local(), whole)
 
 
 def test_dtensors(gpu_ranks):

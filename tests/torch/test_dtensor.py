@@ -17,11 +17,13 @@ from torch.testing._internal.two_tensor import TwoTensor
 import redist
 from redist import RedistError
 from redist.torch import layout_of, redistribute, to_device_mesh, to_layout
+from redist.torch.internals import KEEPS_PARTIAL
 from tests.torch.pool import device_mesh
 
 logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
+OLD = torch.__version__ < "2.10"
 
 
 def whole_numbers(shape, seed):
@@ -57,26 +59,32 @@ def assert_like_dtensor(tensor, target, gradient, **options):
         assert_same(ours, theirs)
 
 
+def dtensor_takes(source, target):
+    return all(old == P and KEEPS_PARTIAL for old, new in zip(source, target) if new == P)
+
+
 def pairs_of_layouts(arrangement, shape, every):
     mesh = device_mesh(arrangement)
     layouts = list(itertools.product([R, S0, S1, P], repeat=2))
     pairs = [
         (source, target)
         for source, target in itertools.product(layouts, layouts)
-        if all(old == P for old, new in zip(source, target) if new == P)
+        if dtensor_takes(source, target)
     ][::every]
     for number, (source, target) in enumerate(pairs):
-        gradient = spread(whole_numbers(shape, 1), mesh, layouts[number * 7 % len(layouts)])
+        cut = layouts[number * 7 % len(layouts)]
+        # torch 2.9 calls a gradient that stays pending Replicate.
+        gradient = spread(whole_numbers(shape, 1), mesh, [R if OLD and p == P else p for p in cut])
         assert_like_dtensor(spread(whole_numbers(shape, 0), mesh, source), target, gradient)
     return len(pairs)
 
 
 def test_all_pairs_on_four_ranks(four_ranks):
-    assert four_ranks.run(pairs_of_layouts, (2, 2), (8, 4), 1) == [169] * 4
+    assert four_ranks.run(pairs_of_layouts, (2, 2), (8, 4), 1) == [169 if KEEPS_PARTIAL else 144] * 4
 
 
 def test_pairs_on_six_ranks_with_uneven_and_empty_shards(six_ranks):
-    assert six_ranks.run(pairs_of_layouts, (2, 3), (7, 5), 3) == [57] * 6
+    assert six_ranks.run(pairs_of_layouts, (2, 3), (7, 5), 3) == [57 if KEEPS_PARTIAL else 48] * 6
 
 
 def each_partial():
@@ -147,10 +155,12 @@ def test_second_gradient(four_ranks):
 
 def any_and_all():
     mesh, whole = device_mesh((2, 2)), torch.arange(30.0).reshape(5, 6)
-    for limit, reduce in itertools.product([-1, 3, 28, 99], [torch.any, torch.all]):
+    for limit, reduce in itertools.product(
+        [-1, 3, 28, 99], [torch.any, torch.all][: 2 - OLD]
+    ):  # 2.9 sums `all`
         flag = reduce(spread(whole, mesh, [S0, S1]) > limit)
         assert redistribute(flag, mesh, [R, R]).to_local() == reduce(whole > limit)
-    assert layout_of(flag).reduce == "and"
+    assert layout_of(flag).reduce == ("or" if OLD else "and")
     flags = (spread(whole, mesh, [S0, S1]) > 26).any(0)
     assert torch.equal(redistribute(flags, mesh, [S0, R]).full_tensor(), (whole > 26).any(0))
 
@@ -213,6 +223,7 @@ def flattened():
         assert_same(torch.autograd.grad(moved, leaf, moved.detach())[0], leaf.detach())
 
 
+@pytest.mark.skipif(OLD, reason="this torch refuses such views")
 def test_strided_shards_that_views_make(four_ranks):
     four_ranks.run(flattened)
 

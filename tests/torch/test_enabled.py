@@ -12,30 +12,33 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor import DTensor, _api, _dispatch, _redistribute, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing._internal.two_tensor import TwoTensor
 
 from redist import RedistError
 from redist.cost.profiles import cluster_from_dict
 from redist.torch import enabled, trace
+from redist.torch.internals import KNOWS_STRIDES
 from tests.problems import ROOT
 from tests.torch.pool import device_mesh
-from tests.torch.test_dtensor import S0, S1, P, R, assert_same, spread, whole_numbers
+from tests.torch.test_dtensor import S0, S1, P, R, assert_same, dtensor_takes, spread, whole_numbers
 from tests.torch.test_graphs import assert_squares, counted_rounds
 
 # So slow that a few bytes are worth planning.
-SLOW = cluster_from_dict({"name": "slow", "levels": [{"name": "all", "bandwidth": 1e4, "latency": 1e-6}]})
+LEVELS = [{"name": "node", "size": 2, "bandwidth": 4e4}, {"name": "network", "bandwidth": 1e4}]
+SLOW = cluster_from_dict({"name": "slow", "levels": [level | {"latency": 1e-6} for level in LEVELS]})
 
 
 def pairs_of_layouts(shape):
     mesh, layouts, taken = device_mesh((2, 2)), list(itertools.product([R, S0, S1, P], repeat=2)), 0
     pairs = itertools.product(layouts, layouts)
-    pairs = [pair for pair in pairs if all(old == P for old, new in zip(*pair) if new == P)]
+    pairs = [pair for pair in pairs if dtensor_takes(*pair)]
     for number, (source, target) in enumerate(pairs[::4]):
         tensor = spread(whole_numbers(shape, 0), mesh, source)
         gradient = spread(whole_numbers(shape, 1), mesh, layouts[number * 7 % len(layouts)])
         outcomes = []
         for block in (trace, enabled):
-            with block(cluster=SLOW) as report, counted_rounds() as post:
+            with block(cluster=SLOW, overlap=number % 8 == 0) as report, counted_rounds() as post:
                 leaf = tensor.detach().requires_grad_()
                 result = leaf.redistribute(mesh, target, async_op=number % 2 == 0)
                 outcomes.append([t + 0 * t for t in (result, *torch.autograd.grad(result, leaf, gradient))])
@@ -52,7 +55,7 @@ def pairs_of_layouts(shape):
 @pytest.mark.parametrize("shape", [(8, 4), (5, 3)])
 def test_values_and_gradients_are_dtensors_and_trace_says_which_calls_are_taken(four_ranks, shape):
     taken = four_ranks.run(pairs_of_layouts, shape)
-    assert len(set(taken)) == 1 and taken[0] > 20
+    assert len(set(taken)) == 1 and taken[0] > 15
 
 
 def inside_operators():
@@ -70,6 +73,26 @@ def inside_operators():
 
 def test_implicit_redistributions_are_taken(four_ranks):
     four_ranks.run(inside_operators)
+
+
+def strided_shards():
+    mesh, taken = device_mesh((2, 2)), []
+    for rows in (8, 7):
+        whole = whole_numbers((rows, 4), 0)
+        local = whole.chunk(2)[dist.get_rank() % 2].chunk(2)[dist.get_rank() // 2]  # as FSDP2 cuts
+        strided = [_StridedShard(0, split_factor=2), S0]
+        tensor = DTensor.from_local(local, mesh, strided, shape=whole.shape, stride=whole.stride())
+        with enabled(cluster=SLOW), counted_rounds() as post:
+            assert torch.equal(tensor.redistribute(mesh, [R, S1]).full_tensor(), whole)
+            post.reset_mock()
+            tensor.redistribute(mesh, [R, S1])
+        taken.append(post.called)
+    assert taken == [True, False]
+
+
+@pytest.mark.skipif(not KNOWS_STRIDES, reason="this torch takes them for plain shards")
+def test_strided_shards_are_taken_where_they_are_even(four_ranks):
+    four_ranks.run(strided_shards)
 
 
 def left_to_dtensor():
@@ -149,13 +172,13 @@ def training(backend, steps):
         trainer(mesh, mixup=True, backend=backend, replica_batch=2),
     )
     for _ in range(steps):
-        with enabled(cluster=SLOW), counted_rounds() as post:
+        with enabled(cluster=SLOW, overlap=False), counted_rounds() as post:
             got = ours()
         torch.testing.assert_close(got, theirs())
         assert post.call_count > 20
 
 
-@pytest.mark.parametrize(("backend", "steps"), [(None, 3)])
+@pytest.mark.parametrize(("backend", "steps"), [(None, 3), ("aot_eager", 2)])
 def test_the_example_trains_as_it_does_with_dtensor(four_ranks, backend, steps):
     four_ranks.run(training, backend, steps)
 

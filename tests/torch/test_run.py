@@ -17,6 +17,7 @@ from redist import Layout, Mesh
 from redist.base.dtypes import ITEMSIZE, REDUCTIONS, numpy_dtype
 from redist.torch import native
 from redist.torch.arithmetic import plain_dtype
+from redist.torch.internals import ALL_GATHER, REDUCE_SCATTER
 from tests import oracle
 from tests.problems import ARRANGEMENTS, any_problem, corpus, ends, even_problem
 
@@ -41,8 +42,8 @@ def counted_bytes():
     """Counts what is handed to torch.distributed, by the usual rule for each collective."""
     rules = {
         "batch_isend_irecv": lambda batch: sum(op.tensor.nbytes for op in batch if op.op is dist.isend),
-        "all_gather_single": lambda whole, part, group: whole.nbytes - part.nbytes,
-        "reduce_scatter_single": lambda part, whole, op, group: whole.nbytes - part.nbytes,
+        ALL_GATHER: lambda whole, part, group: whole.nbytes - part.nbytes,
+        REDUCE_SCATTER: lambda part, whole, op, group: whole.nbytes - part.nbytes,
         "all_reduce": lambda tile, op, group: 2 * tile.nbytes * (group.size() - 1) / group.size(),
     }
     counts = []
