@@ -44,7 +44,7 @@ def resolve(
     for number, rule in enumerate(read_rules(rules), 1):
         with located(f"rule {number}"):
             _apply(rule, pool)
-    made = dict(_made(pool, sources, dtype))
+    made = dict(_made(pool, sources, dtype, infers_dtypes=targets is None))
     if targets is None:
         targets = made
     for name, tensor in targets.items():
@@ -132,12 +132,15 @@ def _shaped(rule: Rule, inputs: Sequence[_Pooled], count: int) -> list[list[Cont
 
 
 def _made(
-    pool: Mapping[str, _Pooled], sources: Mapping[str, Tensor], cast: str | None
+    pool: Mapping[str, _Pooled], sources: Mapping[str, Tensor], cast: str | None, *, infers_dtypes: bool
 ) -> Iterator[tuple[str, Tensor]]:
     taken = set(pool)
     for name, (form, names, dtype, quantisation) in pool.items():
         own = sources[names[0]].dtype
-        yield name, Tensor(form.shape, dtype or (cast if cast and KIND.get(own) == "float" else own))
+        dtype = dtype or (cast if KIND.get(own) == "float" else None)
+        if infers_dtypes and not dtype and (others := {sources[source].dtype for source in names} - {own}):
+            raise RedistError(f"{name!r} joins {own} with {min(others)}; give its rule a dtype")
+        yield name, Tensor(form.shape, dtype or own)
         if quantisation:
             if quantisation.scales in taken:
                 raise RedistError(

@@ -83,11 +83,12 @@ class Rule:
         self._check()
 
     def _check(self) -> None:
-        table, count = self.table, len(self.sources[0].wildcards) if self.sources else -1
+        table, wildcards = self.table, self.sources[0].wildcards
         everyone = [*self.sources, *self.targets, *filter(None, [self.scales])]
+        renamed = self.targets if "target" in table else ()
         for wrong, what in (
             (
-                any(len(p.wildcards) != count for p in everyone),
+                any(len(p.wildcards) != len(wildcards) for p in everyone),
                 "all its names must have the same number of wildcards",
             ),
             (len(self.sources) != 1 and "concat" not in table, "several sources need concat = DIMENSION"),
@@ -104,6 +105,12 @@ class Rule:
                 "scales need a rule with one target",
             ),
             (self.scales and not str(self.dtype).startswith("float8"), "scales go with a float8 dtype"),
+            ("block" in table and not (self.scales and self.block), "block goes with scales, and has sizes"),
+            (
+                any(new not in ("*", old) for p in renamed for new, old in zip(p.wildcards, wildcards)),
+                "a target's {a,b} must be the source's; to rename each choice, give it a rule of its own",
+            ),
+            ("crop" in table and "pad" in table, "crop and pad need a rule each"),
             ("sizes" in table and "split" not in table, "sizes goes with split"),
             (
                 "groups" in table and not {"concat", "split"} & table.keys(),
@@ -134,7 +141,7 @@ class Rule:
         tensor = (
             composites.concat(tensors, self._number("concat"), groups) if "concat" in table else tensors[0]
         )
-        if "transpose" in table:
+        if table.get("transpose", False) is not False:
             dims = (-2, -1) if table["transpose"] is True else listed("transpose", table["transpose"])
             if [type(dim) for dim in dims] != [int, int]:
                 raise RedistError(

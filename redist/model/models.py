@@ -90,11 +90,11 @@ def checked_model(
 def check_casts(mapping: Resolved) -> None:
     for source, _, target, _, is_scales in mapping.pieces:
         if source is not None:
-            had, due = (
-                "float32" if is_scales else mapping.sources[source].dtype,
-                mapping.targets[target].dtype,
-            )
-            if had != due and (is_scales or {KIND.get(had), KIND.get(due)} != {"float"}):
+            due = mapping.targets[target].dtype
+            had = due if is_scales else mapping.sources[source].dtype
+            if is_scales and due != "float32":
+                raise RedistError(f"{target!r} is {due}, but scales must be float32")
+            if had != due and {KIND.get(had), KIND.get(due)} != {"float"}:
                 raise RedistError(
                     f"{target!r} is {due}, but its source {source!r} gives {had}; only floats are cast"
                 )

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from redist.base.files import read_records, write_text
-from redist.base.text import bytes_text, parse_limit
+from redist.base.text import parse_limit
 from redist.base.value import Value
 from redist.cost import Cluster, load_cluster, rounds_traffic
 from redist.errors import RedistError, WrongPlanError, located, whole_number
@@ -181,13 +181,20 @@ class ModelPlan(Value):
             raise RedistError(
                 "slices cannot express a mapping; run the plan with redist.simulate or redist.torch"
             )
-        return sliced_rounds(model_program(self._without_relays, whole_number("rank", rank)))
+        rounds = sliced_rounds(model_program(self._without_relays, whole_number("rank", rank)))
+        return rounds + (SlicedRound((), (), ()),) * (self.rounds - len(rounds))
 
     @cached_property
     def _without_relays(self) -> ModelPlan:
         """A relay needs a buffer that is no tensor of the rank's, which `program` has no word for."""
         if any(len(part.relays) for part in self._by_group):
             return _planned(self._model, self.cluster, self.staging_limit, relays=False)
+        return self
+
+    @cached_property
+    def _without_ties(self) -> ModelPlan:
+        if self._model._mapping.ties and self._model._is_one_to_one:
+            return plan_model(dict(self.tensors), cluster=self.cluster, staging_limit=self.staging_limit)
         return self
 
     def to_dict(self) -> dict[str, Any]:
@@ -241,9 +248,9 @@ def _planned(model: MappedModel, cluster: Cluster, limit: int | None, *, relays:
         raise RedistError(f"a staging_limit of {limit} bytes holds no element; give at least {element}")
     scales = ScaleRounds(groups, ranks, limit)
     if scales.kept + max(scales.staged, element) > room:
-        needed = bytes_text(scales.kept + max(scales.staged, scales.kept))
+        needed = scales.kept + max(scales.staged, scales.kept)
         raise RedistError(
-            f"a staging_limit of {limit} bytes cannot hold the blocks' scales; give {needed} or more"
+            f"a staging_limit of {limit} bytes cannot hold the blocks' scales; give {needed} bytes or more"
         )
     boxes, moves = planned_moves(groups, ranks, cluster, room - scales.kept, relays=relays)
     plan = ModelPlan._made(model, groups, boxes, moves, cluster, limit)
@@ -256,6 +263,11 @@ def model_program(plan: ModelPlan, rank: int) -> Program:
     moves = plan._moves
     own = by_group(plan._groups, plan._boxes, moves.take((moves.sender == rank) | (moves.receiver == rank)))
     return point_to_point(Lowering(plan._model, plan._scales, rank).program(list(own), plan.rounds), rank)
+
+
+def without_ties(plan: ModelPlan) -> ModelPlan:
+    """The plan in which each name travels by itself. One with a mapping stays as it is."""
+    return plan._without_ties
 
 
 def model_ranks(plan: ModelPlan) -> tuple[int, ...]:

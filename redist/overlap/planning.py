@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from redist.base.dtypes import ITEMSIZE, can_hold_partial_results
-from redist.base.text import bytes_text
 from redist.cost import Cluster, floor_seconds, step_cost, step_seconds, total_cost
 from redist.errors import RedistError
 from redist.infer import tuning
@@ -58,7 +57,7 @@ def overlapped_steps(
     if best is None:
         raise RedistError(
             f"no plan was found within a staging_limit of {limit} bytes; "
-            f"raise it ({bytes_text(staged)} is enough for the plan without overlap)"
+            f"raise it ({math.ceil(staged)} bytes are enough for the plan without overlap)"
         )
     return best
 

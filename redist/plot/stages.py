@@ -53,7 +53,8 @@ def plan_stages(plan: Plan) -> list[Stage]:
         tiling = _in_users_shape(sized.result, ends)
         if step.op != "reshape" or tiling.shape != stages[-1].tiling.shape:
             time = f", {seconds_text(cost.seconds)}" if cost.seconds else ""
-            stages.append(Stage(f"step {number}: {operator_text(step)}{time}", text, tiling, dynamic))
+            name = operator_text(step).partition(" (")[0]  # the details would not fit over a panel
+            stages.append(Stage(f"step {number}: {name}{time}", text, tiling, dynamic))
         elif sized.result.shape in ends and len(stages) > 1:
             stages[-1] = stages[-1]._replace(notation=text)
     orient([stage.tiling for stage in stages])

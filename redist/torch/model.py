@@ -16,7 +16,7 @@ from redist.layout import Layout, position_of
 from redist.model import ModelPlan
 from redist.model.groups import buffer_name
 from redist.model.pieces import Tensor
-from redist.model.plans import model_program, model_ranks, model_sides
+from redist.model.plans import model_program, model_ranks, model_sides, without_ties
 from redist.program import SOURCE, TARGET
 from redist.torch.agreement import check_agreement
 from redist.torch.aliasing import check_equal, check_writable
@@ -82,7 +82,15 @@ def transfer(
         raise RedistError(f"the plan needs rank {max(ranks)}, but the job has {size} ranks")
     if rank not in ranks:
         return {}
-    targets = Transfer(plan, lambda: (state_dict, out), device, group).run()
+    try:
+        checked = Transfer(plan, lambda: (state_dict, out), device, group)
+    except RedistError as error:
+        # Each rank saw ties in its own tensors, so ranks may differ in them. All come here together.
+        try:
+            checked = Transfer(without_ties(plan), lambda: (state_dict, out), device, group)
+        except RedistError:
+            raise error from error.__cause__
+    targets = checked.run()
     return targets if out is None else {name: out.get(name, tensor) for name, tensor in targets.items()}
 
 

@@ -225,6 +225,21 @@ def test_blocks_across_shards_cost_only_their_scales():
     assert redist.plan_model(model).cost.bytes == 1024 * 256 + 4 * (16 + 2 * 2 * 2)
 
 
+def test_unlike_dtypes_are_joined_only_into_one_that_is_named():
+    tensors = {"a": torch.empty(2, dtype=torch.float16), "b": torch.empty(2)}
+    rule = {"source": ["a", "b"], "target": "c", "concat": 0}
+    with pytest.raises(RedistError, match="'c' joins float16 with float32"):
+        describe_model(tensors, source=TRAINER, target=ENGINE, rules=[rule])
+    model = describe_model(tensors, source=TRAINER, target=ENGINE, rules=[rule | {"dtype": "float32"}])
+    assert redist.plan_model(model).tensors["c"][2] == "float32"
+
+
+def test_the_program_of_a_plan_with_relays_has_all_its_rounds():
+    ends = [redist.Layout.parse(f"{axis}, _ of (16384, 4096) on x={n}") for axis, n in (("x", 16), ("_", 1))]
+    plan = redist.plan_model({"w": (*ends, "float32")}, cluster="reference", staging_limit="32MiB")
+    assert plan.to_dict()["format"] == 2 and len(plan.program(0)) == plan.rounds
+
+
 def test_a_tied_weight_travels_once():
     weight = torch.empty(600, 10, device="meta")
     state = {"embed": weight, "head": weight.detach(), "other": torch.empty_like(weight)}
@@ -264,6 +279,10 @@ def test_a_cut_that_would_split_a_byte():
         ([{"source": "*", "target": "w"}], None, "same number of wildcards"),
         ([{"source": "q", "transpose": [0, 2]}], None, "has no dimension 2"),
         ([{"source": "q", "target": ["a", "b"], "split": 0, "sizes": [3, 4]}], None, "cannot be split"),
+        ([{"source": "{q,k}", "target": "{x,y}"}], None, "must be the source's"),
+        ([{"source": "q", "block": [2, 2]}], None, "block goes with scales"),
+        ([{"source": "q", "scales": "s", "block": []}], None, "block goes with scales"),
+        ([{"source": "q", "crop": 0, "size": 1, "pad": 1, "multiple": 4}], None, "a rule each"),
         ([{"source": "q", "concatt": 0}], None, "did you mean 'concat'"),
         (
             [{"source": "q", "scales": "s", "block": [3, 4]}],

@@ -275,8 +275,15 @@ def shared_buffers():
     whole, side = torch.empty(8, 4), {"mesh": "x=4", "layouts": {"*": "x"}}
     tied = plan_model(describe_model({"a": {"q": whole, "k": whole}}, source=side, target=side))
     assert all(map(ones.equal, transfer(tied, {"a": {"q": ones, "k": ones}, "step": 3}).values()))
+    assert transfer(tied, {"a.q": ones, "a.k": twos})["a.k"].equal(twos)  # `whole` only stood in for both
+    own = {"q": whole, "k": whole if dist.get_rank() else whole.clone()}
+    tied_on_some = plan_model(describe_model(own, source=side, target=side))
+    assert transfer(tied_on_some, {"q": ones, "k": twos})["k"].equal(twos)
+    cast = plan_model(
+        describe_model(dict.fromkeys("qk", whole), source=side, target=side | {"dtype": "float16"})
+    )
     with pytest.raises(RedistError, match="differ, but the plan has them as one tied tensor"):
-        transfer(tied, {"a.q": ones, "a.k": twos})
+        transfer(cast, {"q": ones, "k": twos})
 
 
 def test_buffers_may_share_memory_only_where_nothing_is_lost(four_ranks):
