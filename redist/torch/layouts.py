@@ -24,7 +24,14 @@ from redist.layout.strides import (
     renumbered,
     segments_and_cuts,
 )
-from redist.torch.internals import StridedShard, ordered_placements, real_mesh, spec_of, without_modes
+from redist.torch.internals import (
+    KNOWS_STRIDES,
+    StridedShard,
+    ordered_placements,
+    real_mesh,
+    spec_of,
+    without_modes,
+)
 
 REDUCE_OPS = {
     "sum": "sum",
@@ -154,6 +161,11 @@ def nested_layout(
         order = axis_order(cutters)
         tensor_map.append([stride.axis for stride in order or cutters])
         if order is None and length:
+            if not KNOWS_STRIDES and not _divides(length, cutters):
+                raise RedistError(
+                    f"torch {torch.__version__} has a rule of its own for the uneven _StridedShard of "
+                    f"dimension {dim}; use a size that divides, or a later torch"
+                )
             blocks = held_runs(length, cutters)
             segments[dim], points = segments_and_cuts(blocks)
             if points != _even_points(segments[dim], len(blocks)):
@@ -176,6 +188,14 @@ def is_convertible(placement: Placement) -> bool:
     return not isinstance(placement, Partial) or (
         type(placement) is Partial and placement.reduce_op in REDUCTIONS
     )
+
+
+def _divides(length: int, strides: Sequence[Stride]) -> bool:
+    for stride in strides:
+        if length % (stride.size * stride.factor):
+            return False
+        length //= stride.size
+    return True
 
 
 def _even_points(segments: Sequence[int], blocks: int) -> list[float]:

@@ -1,6 +1,7 @@
 """Conversion, against the way that DTensor's placements split a tensor."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from redist import Layout, Mesh, RedistError
 from redist.torch import to_layout, to_placements
+from redist.torch.internals import KNOWS_STRIDES
 
 MESH = Mesh({"dp": 2, "tp": 3})
 
@@ -45,7 +47,11 @@ def test_strided_shards_both_ways(sizes):
 def test_uneven_and_empty_shards(factors):
     for length in range(30):
         placements = [*map(strided, factors)]
-        assert held(to_layout(MESH, placements, (length,))) == split_by_torch(length, placements, (2, 3))
+        if KNOWS_STRIDES or factors == (1, 1) or length % (6 * math.prod(factors)) == 0:
+            assert held(to_layout(MESH, placements, (length,))) == split_by_torch(length, placements, (2, 3))
+        else:
+            with pytest.raises(RedistError, match="a rule of its own"):
+                to_layout(MESH, placements, (length,))
 
 
 @pytest.mark.parametrize(
