@@ -41,8 +41,9 @@ def convert(
 ) -> Conversion:
     """Write the checkpoint `source` as the new folder `output`. The arguments are those of `redist convert`.
 
-    A refusal raises RedistError and leaves nothing. After an OSError, such as a full disk, or a kill, the
-    same call resumes. `progress(done, total)` is called with counts of bytes, checked or written.
+    A refusal raises RedistError and adds nothing to the disk. After an OSError, such as a full disk, or a
+    kill, the same call resumes.
+    `progress(done, total)` is called with counts of bytes, checked or written.
     """
     options = Options(
         to, dtype, only, rules, recipe, tp, expert_parallel, config, source_strategy, target_strategy
@@ -50,14 +51,11 @@ def convert(
     threads, share = jobs.thread_count(memory_limit), _checked_part(part)
     source, output = Path(source), Path(output)
     _check_paths(source, output)
-    try:
-        work.check_absent(output)
-        plan = planned(source, output, options)
-        return plan.report if dry_run else _carried_out(plan, output, threads, share, progress)
-    except RedistError as error:
-        if not dry_run and not isinstance(error, work.OtherWorkError):
-            work.discard(output)
-        raise
+    if not dry_run:
+        work.tidy(output)
+    work.check_absent(output)
+    plan = planned(source, output, options)
+    return plan.report if dry_run else _carried_out(plan, output, threads, share, progress)
 
 
 def _checked_part(part: Any) -> tuple[int, int] | None:
@@ -109,6 +107,10 @@ def _carried_out(
         run.mark(f"part-{index}-of-{count}")
         # The output waits for parts with nothing to do too, or they would find it there and be refused.
         finished = run.publish([f"part-{other}-of-{count}" for other in range(count)])
+    except RedistError as error:
+        if not isinstance(error, work.OtherWorkError):
+            run.discard()
+        raise
     except OSError as error:
         folder = work.work_folder(output)
         if isinstance(error, FileNotFoundError) and run.is_gone():

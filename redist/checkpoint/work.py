@@ -10,8 +10,9 @@ new name, and a job that is done twice writes the same bytes twice.
 from __future__ import annotations
 
 import os
+import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,15 +34,29 @@ def check_absent(output: Path) -> None:
         raise RedistError(f"{output}: it exists, and is never overwritten; choose another name, or remove it")
 
 
-def discard(output: Path) -> None:
-    """Runs are renamed first, so that no process goes on with one that is half removed."""
+def tidy(output: Path) -> None:
+    """Removes what is left of the run that made `output`, which a kill may have kept from doing so."""
+    if output.exists():
+        spent = [run for run in _folders(output, "run") if not (run / "files").exists()]
+        _discard(output, spent + _folders(output, "new"))
+
+
+def _folders(output: Path, kind: str) -> list[Path]:
+    """Only those that redist made, as a user may have put other things beside them."""
     folder = work_folder(output)
-    if folder.is_symlink():
-        return
-    for run in folder.glob("run-*"):
+    paths = [] if folder.is_symlink() else folder.glob(f"{kind}-*")
+    return [path for path in paths if re.fullmatch(rf"{kind}-[0-9a-f]{{16,}}", path.name)]
+
+
+def _discard(output: Path, runs: Iterable[Path]) -> None:
+    """Runs are renamed first, so that no process goes on with one that is half removed."""
+    for run in runs:
         with suppress(FileNotFoundError):
-            run.rename(folder / f"old-{os.urandom(8).hex()}")
-    shutil.rmtree(folder, ignore_errors=True)
+            run.rename(run.with_name(f"old-{os.urandom(8).hex()}"))
+    for old in _folders(output, "old"):
+        shutil.rmtree(old, ignore_errors=True)
+    with suppress(OSError):  # it stays unless it is empty
+        work_folder(output).rmdir()
 
 
 class Run:
@@ -57,7 +72,7 @@ class Run:
         if self._path.parent.is_symlink():
             raise RedistError(f"{self._path.parent}: the work folder must not be a link; remove it")
         if (dropped := self._is_other_work()) and not shared:
-            discard(self._output)
+            _discard(self._output, _folders(self._output, "run"))
         elif not dropped and not self._path.exists():
             self._lay_out()
         if shared and self._is_other_work():
@@ -70,7 +85,7 @@ class Run:
         return dropped
 
     def _is_other_work(self) -> bool:
-        if any(run != self._path for run in self._path.parent.glob("run-*")):
+        if any(run != self._path for run in _folders(self._output, "run")):
             return True
         return self._path.exists() and not all(
             (self.files / name).is_file() and (self.files / name).stat().st_size == size
@@ -97,6 +112,9 @@ class Run:
     def mark(self, name: str) -> None:
         (self._path / "done" / name).touch()
 
+    def discard(self) -> None:
+        _discard(self._output, [run for run in _folders(self._output, "run") if run == self._path])
+
     def is_gone(self) -> bool:
         return not self.files.exists()
 
@@ -114,7 +132,7 @@ class Run:
             if not self._output.exists():
                 raise
         _sync(self._output.parent)
-        discard(self._output)
+        tidy(self._output)
         return True
 
 

@@ -129,14 +129,28 @@ def test_work_is_dropped_if_anything_has_changed(what, tmp_path):
     assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
 
 
-def test_a_refusal_removes_the_work_and_a_dry_run_does_not(tmp_path):
-    source = copy_of("hf_sharded", tmp_path)
-    convert(source, tmp_path / "out", part="0/2")
-    (source / "model-00001-of-00004.safetensors").unlink()
-    for dry_run in (True, False):
-        with pytest.raises(RedistError, match="missing"):
-            convert(source, tmp_path / "out", dry_run=dry_run)
-        assert (tmp_path / "out.redist-partial").exists() == dry_run
+def test_a_refusal_before_any_work_keeps_the_other_parts(whole, tmp_path):
+    convert(SOURCE, tmp_path / "out", to="dcp", part="0/2")
+    with pytest.raises(RedistError, match="matches nothing"):
+        convert(SOURCE, tmp_path / "out", to="dcp", part="1/2", only="modle.*")
+    assert convert(SOURCE, tmp_path / "out", to="dcp", part="1/2").finished
+    assert contents(tmp_path / "out") == whole
+
+
+def test_a_fault_removes_only_its_own_run_and_a_users_file_always_stays(tmp_path):
+    source, folder = copy_of("hf_sharded", tmp_path), tmp_path / "out.redist-partial"
+    convert(source, tmp_path / "out", part="0/2", only="*.norm.*")
+    (folder / "run-notes").write_text("mine")
+    other = f"run-{'0' * 32}"
+
+    def meanwhile(*_):
+        (folder / other).mkdir(exist_ok=True)
+        os.utime(source / "model-00001-of-00004.safetensors", (0, 0))
+
+    with pytest.raises(RedistError, match="changed while"):
+        convert(source, tmp_path / "out", progress=meanwhile)
+    assert set(os.listdir(folder)) == {"run-notes", other}
+    assert convert(source, tmp_path / "out").finished and os.listdir(folder) == ["run-notes"]
 
 
 @pytest.mark.parametrize("order", [(2, 0, 1), (1, 2, 3), (0, 0, 2, 1)])
