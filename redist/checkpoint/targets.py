@@ -36,7 +36,7 @@ def target_of(
     )
     if options.recipe is not None:
         return _by_recipe(sources, options._replace(rules=_UNNEST) if is_nested else options, config)
-    mapping = resolve(sources, options.rules, dtype=options.dtype)
+    mapping = _with_steps_uncast(resolve(sources, options.rules, dtype=options.dtype), options)
     if not mapping.targets:
         raise RedistError("the rules leave no tensor to write")
     notes = _cast_notes(mapping)
@@ -65,7 +65,7 @@ def _by_recipe(sources: dict[str, Tensor], options: Options, config: Extent | No
         expert_parallel=options.expert_parallel,
     )
     files = recipes.rank_files(recipe, given, options.tp or 1)
-    mapping = resolve(sources, [*options.rules, *files.rules], files.targets)
+    mapping = _with_steps_uncast(resolve(sources, [*options.rules, *files.rules], files.targets), options)
     constants = [Tile(name, "float32", (), "", (), value) for name, value in files.constants.items()]
     ranks = [
         [
@@ -93,6 +93,19 @@ def whole_tiles(mapping: Resolved) -> list[Tile]:
 
 def _sources(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Tensor]:
     return {name: Tensor(*checkpoint.tensors[name][:2]) for name in names}
+
+
+def _with_steps_uncast(mapping: Resolved, options: Options) -> Resolved:
+    """An optimizer counts its steps in a float, and bfloat16 would make 1000 of 1001."""
+    steps = {
+        name for name, (shape, _) in mapping.targets.items() if not shape and name.split(".")[-1] == "step"
+    }
+    if not steps or options.dtype is None:
+        return mapping
+    uncast = resolve(mapping.sources, options.rules).targets
+    return mapping._replace(
+        targets={**mapping.targets, **{name: uncast[name] for name in steps & uncast.keys()}}
+    )
 
 
 def _cast_notes(mapping: Resolved) -> list[str]:

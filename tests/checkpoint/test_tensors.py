@@ -151,3 +151,11 @@ def test_sizes_and_offsets_in_zip64_are_read(tmp_path, monkeypatch):
     resave(tmp_path / "model.pt", lambda _, data: data)
     convert(tmp_path / "model.pt", tmp_path / "out")
     assert_same(load_hf(tmp_path / "out"), state)
+
+
+def test_a_cast_leaves_steps_alone_and_overflows_as_pytorchs_does(tmp_path):
+    steps = {"step": torch.tensor(2049.0), "optim.w.step": torch.tensor(2049.0)}
+    others = {"w": torch.tensor([1e6, -7e4]), "a.step": torch.ones(2), "timestep": torch.tensor(2049.0)}
+    save_file(steps | others, tmp_path / "model.safetensors")
+    convert(tmp_path / "model.safetensors", tmp_path / "out", dtype="float16")
+    assert_same(load_hf(tmp_path / "out"), steps | {name: value.half() for name, value in others.items()})
