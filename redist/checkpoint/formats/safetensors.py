@@ -58,13 +58,22 @@ def read_folder(folder: Folder) -> Checkpoint:
     held = _read_files(checkpoint, [folder.file(name) for name in files])
     if all(map(_OF_A_RANK.fullmatch, files)):
         _check_ranks(checkpoint, dict(zip(files, held)))
-    elif all(numbered := list(map(_NUMBERED.fullmatch, files))):
-        for stem, count in {(match[1], match[3]) for match in numbered if match}:
-            for number in range(1, int(count) + 1):
-                folder.file(f"{stem}-{number:05}-of-{count}.safetensors")
-    elif len(files) > 1:
+    elif len(files) > 1 and not all(map(_NUMBERED.fullmatch, files)):
         checkpoint.notes.append("There is no index, so a missing file cannot be noticed.")
+    numbered = [_NUMBERED.fullmatch(name) for name in files if not _OF_A_RANK.fullmatch(name)]
+    for stem, count in sorted({(match[1], match[3]) for match in numbered if match}):
+        for number in range(1, int(count) + 1):
+            folder.file(f"{stem}-{number:05}-of-{count}.safetensors")
+    _note_one_rank(checkpoint, files)
     return checkpoint
+
+
+def _note_one_rank(checkpoint: Checkpoint, names: Sequence[str]) -> None:
+    in_rank_folder = re.fullmatch(r"rank_\d+", checkpoint.folder.path.resolve().name)
+    if in_rank_folder or any(name.startswith(("model-rank-", "model-pp-")) for name in names):
+        checkpoint.notes.append(
+            "Only one rank was read. No strategy was given, so each tensor is taken to be whole."
+        )
 
 
 def read_file(folder: Folder, file: Extent) -> Checkpoint:
@@ -72,6 +81,7 @@ def read_file(folder: Folder, file: Extent) -> Checkpoint:
     _read_files(checkpoint, [file])
     if _NUMBERED.fullmatch(Path(file.path).name):
         checkpoint.notes.append("Only this file was read; give its folder to read those that go with it.")
+    _note_one_rank(checkpoint, [Path(file.path).name])
     return checkpoint
 
 
