@@ -33,6 +33,18 @@ _LISTED = {
     "collections": {"OrderedDict", "defaultdict"},
     "pathlib": {"PosixPath", "WindowsPath"},
 }
+# Settings and counters that trainers save beside their tensors. They stay records, so readers leave them out.
+_BUILTIN_VALUES = {"set", "frozenset", "bytes", "bytearray", "complex", "range", "xrange", "slice"}
+_VALUES = {
+    "builtins": _BUILTIN_VALUES,
+    "__builtin__": _BUILTIN_VALUES,
+    "_codecs": {"encode"},  # how protocol 2 writes bytes
+    "argparse": {"Namespace"},
+    "types": {"SimpleNamespace"},
+    "collections": {"Counter", "deque"},
+    "datetime": {"date", "datetime", "timedelta", "timezone"},
+    "numpy": {"scalar", "dtype", "ndarray", "_reconstruct"},
+}
 _MAX_DEPTH = 100
 _MAX_GROWTH = 64
 # What each of pickle's opcodes does, and the bytes of the number that follows it.
@@ -87,9 +99,10 @@ _FROM_BYTES: dict[str, Callable[[bytes], Any]] = {
 def _named(module: str, name: str, strict: bool) -> Record:
     if type(module) is not str or type(name) is not str:
         raise ValueError("a name in the pickle is no text")
-    if name in _LISTED.get(module.partition(".")[0], ()):
+    package = module.partition(".")[0]
+    if name in _LISTED.get(package, ()):
         return Record(name)
-    if strict:
+    if strict and name not in _VALUES.get(package, ()):
         raise RedistError(
             f"the pickle names {shown(f'{module}.{name}')}, which is no part of the format; nothing was run"
         )
@@ -178,7 +191,7 @@ def _key(key: Any) -> Any:
 
 
 def unpickled(data: bytes, *, strict: bool = True) -> Any:
-    """Plain data and records. With `strict`, a name that is not listed is an error."""
+    """Plain data and records. With `strict`, a name in neither list above is an error."""
     try:
         result = _run(data, strict)
     except IndexError:

@@ -9,6 +9,7 @@ import sys
 import tracemalloc
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -50,6 +51,13 @@ def test_a_pickle_imports_nothing(data, tmp_path):
 def test_a_state_dict_with_a_strange_object_is_refused(tmp_path):
     torch.save({"w": torch.ones(2), "x": MakesAFolder(tmp_path / "made")}, tmp_path / "model.pt")
     assert "posix.mkdir" in refusal(tmp_path / "model.pt", tmp_path)
+
+
+@pytest.mark.parametrize("value", [argparse.Namespace(lr=0.1), np.float64(1), np.arange(2), {1, 2}, b"a"])
+def test_common_values_beside_a_state_dict_are_left_out_and_named(value, tmp_path):
+    torch.save({"model": {"w": torch.ones(2)}, "extra": value}, tmp_path / "model.pt")
+    assert "extra" in convert(tmp_path / "model.pt", tmp_path / "out", to="dcp").left_out
+    assert load_dcp(tmp_path / "out").keys() == {"model.w"}
 
 
 def test_strange_objects_beside_the_tensors_are_named_and_not_run(tmp_path):
