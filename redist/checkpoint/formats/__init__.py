@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from redist.base.files import reading
-from redist.checkpoint.files import Folder
+from redist.checkpoint.files import Extent, Folder, opened
 from redist.checkpoint.formats import dcp, mindspore, per_rank, safetensors, zero
 from redist.checkpoint.output import Contents, Files
 from redist.checkpoint.stored import Checkpoint
@@ -20,6 +20,13 @@ class Writer(NamedTuple):
 
     files: Callable[[Contents], Files]
     holds: Callable[[Any], bool] = lambda value: False
+
+
+def _read_ckpt(folder: Folder, file: Extent) -> Checkpoint:
+    """Lightning gives this ending to `torch.save` files, which are zip archives."""
+    with opened(file, "a checkpoint") as source:
+        is_zip = source.read(0, min(2, file.nbytes)) == b"PK"
+    return per_rank.read_file(folder, file) if is_zip else mindspore.read_file(folder, file)
 
 
 WRITERS = {
@@ -38,7 +45,7 @@ _FOLDER_READERS = (
 _FILE_READERS = {
     ".safetensors": safetensors.read_file,
     ".json": safetensors.read_index,
-    ".ckpt": mindspore.read_file,
+    ".ckpt": _read_ckpt,
 } | dict.fromkeys((".pt", ".pth", ".bin"), per_rank.read_file)
 
 
@@ -64,7 +71,8 @@ def read_checkpoint(
     else:
         raise RedistError(
             f"{path}: this is no checkpoint that redist knows. Give a folder with safetensors files, "
-            ".metadata, model_world_size_N_rank_R.pt, latest or rank_0; or a .safetensors, .pt or .ckpt file"
+            ".metadata, model_world_size_N_rank_R.pt, latest or rank_0; or give the file itself, "
+            "if it is a .safetensors, .bin, .pt, .pth or .ckpt file"
         )
     if not checkpoint.tensors:
         raise RedistError(f"{path}: the checkpoint holds no tensor")
