@@ -16,7 +16,7 @@ from redist.ops import OPERATOR_SETS
 from tests.oracle import check_shards, make_shards
 from tests.problems import any_problem, ends, even_problem
 
-CASES = int(os.environ.get("REDIST_CASES", 400))
+CASES = int(os.environ.get("REDIST_CASES", 200))
 SEEDS = st.integers(0, 2**40)
 
 

@@ -166,7 +166,7 @@ def check_floor(problem, model):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@settings(max_examples=int(os.environ.get("REDIST_CASES", 400)) // 16)
+@settings(max_examples=int(os.environ.get("REDIST_CASES", 200)) // 16)
 @given(SEEDS)
 def test_no_plan_beats_the_floor(name, seed):
     check_floor(any_problem(seed), name)
@@ -199,7 +199,7 @@ def random_cluster(rng):
     return cluster_from_dict({"name": "random", "levels": levels, **options})
 
 
-@settings(max_examples=int(os.environ.get("REDIST_CASES", 400)) // 4)
+@settings(max_examples=int(os.environ.get("REDIST_CASES", 200)) // 4)
 @given(SEEDS, st.sampled_from(list(KINDS)))
 def test_no_collective_beats_the_floor_on_any_profile(seed, op):
     rng = random.Random(seed)

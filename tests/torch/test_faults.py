@@ -7,7 +7,6 @@ import sys
 import time
 import weakref
 from contextlib import closing
-from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -205,12 +204,5 @@ def lose_a_peer(how):
 
 @pytest.mark.parametrize("how", ["dies", "dies first", "stalls"])
 def test_a_lost_peer_is_an_error_within_the_time_out(how):
-    with closing(Pool(2)) as pool:
-        pool.run(dist.barrier)
-        pool.run(shorten_time_out)
-        with pytest.raises(AssertionError, match="survived with an error"):
-            pool.run(lose_a_peer, how)
-
-
-def shorten_time_out():
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+    with closing(Pool(2, timeout=8)) as pool, pytest.raises(AssertionError, match="survived with an error"):
+        pool.run(lose_a_peer, how)

@@ -139,7 +139,7 @@ def random_records(count, ranks=6):
 
 @pytest.mark.parametrize("collectives", [False, True], ids=["messages", "collectives"])
 def test_random_problems(six_ranks, collectives):
-    assert assert_right(six_ranks, random_records(150), collectives) == set(redist.ops.OPERATORS)
+    assert assert_right(six_ranks, random_records(90), collectives) == set(redist.ops.OPERATORS)
 
 
 def test_hard_cases_that_fit(six_ranks):

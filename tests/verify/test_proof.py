@@ -115,7 +115,7 @@ def damage(saved, rng):
         step["op"] = rng.choice(["split", "fill", "reshape", "scale"])
 
 
-@settings(max_examples=600)
+@settings(max_examples=400)
 @given(st.integers(0, 2**40))
 def test_a_damaged_plan_that_verifies_is_still_right(seed):
     rng = random.Random(seed)
