@@ -54,7 +54,12 @@ def convert(
     if not dry_run:
         work.tidy(output)
     work.check_absent(output)
-    plan = planned(source, output, options)
+    try:
+        plan = planned(source, output, options)
+    except RedistError:
+        if not dry_run and share is None:  # one part's mistake must not cost the others their work
+            work.discard_runs(output)
+        raise
     return plan.report if dry_run else _carried_out(plan, output, threads, share, progress)
 
 

@@ -41,6 +41,10 @@ def tidy(output: Path) -> None:
         _discard(output, spent + _folders(output, "new"))
 
 
+def discard_runs(output: Path) -> None:
+    _discard(output, _folders(output, "run"))
+
+
 def _folders(output: Path, kind: str) -> list[Path]:
     """Only those that redist made, as a user may have put other things beside them."""
     folder = work_folder(output)
@@ -72,7 +76,7 @@ class Run:
         if self._path.parent.is_symlink():
             raise RedistError(f"{self._path.parent}: the work folder must not be a link; remove it")
         if (dropped := self._is_other_work()) and not shared:
-            _discard(self._output, _folders(self._output, "run"))
+            discard_runs(self._output)
         elif not dropped and not self._path.exists():
             self._lay_out()
         if shared and self._is_other_work():

@@ -129,6 +129,16 @@ def test_work_is_dropped_if_anything_has_changed(what, tmp_path):
     assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
 
 
+def test_a_refusal_removes_the_work_and_a_dry_run_does_not(tmp_path):
+    source = copy_of("hf_sharded", tmp_path)
+    convert(source, tmp_path / "out", part="0/2")
+    (source / "model-00001-of-00004.safetensors").unlink()
+    for dry_run in (True, False):
+        with pytest.raises(RedistError, match="missing"):
+            convert(source, tmp_path / "out", dry_run=dry_run)
+        assert (tmp_path / "out.redist-partial").exists() == dry_run
+
+
 def test_a_refusal_before_any_work_keeps_the_other_parts(whole, tmp_path):
     convert(SOURCE, tmp_path / "out", to="dcp", part="0/2")
     with pytest.raises(RedistError, match="matches nothing"):
