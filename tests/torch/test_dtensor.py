@@ -160,7 +160,10 @@ def any_and_all():
     ):  # 2.9 sums `all`
         flag = reduce(spread(whole, mesh, [S0, S1]) > limit)
         assert redistribute(flag, mesh, [R, R]).to_local() == reduce(whole > limit)
-    assert layout_of(flag).reduce == ("or" if OLD else "and")
+    # Whether DTensor leaves these pending depends on its version, so they are also made by hand.
+    for kind, reduce, due in (("sum", "or", True), ("product", "and", False)):
+        flag = DTensor.from_local(torch.tensor(dist.get_rank() != 2), mesh, [Partial(kind)] * 2)
+        assert layout_of(flag).reduce == reduce and redistribute(flag, mesh, [R, R]).to_local() == due
     flags = (spread(whole, mesh, [S0, S1]) > 26).any(0)
     assert torch.equal(redistribute(flags, mesh, [S0, R]).full_tensor(), (whole > 26).any(0))
 
